@@ -1,0 +1,95 @@
+"""From a TOML file and `--set` overrides to a checked config, and back."""
+
+import difflib
+import tomllib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+import tomli_w
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from schemas.config.run import RunConfig
+from schemas.errors import ConfigError
+
+
+def load_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
+    """Read `path`, apply `KEY=VALUE` overrides, and check the result. Raises `ConfigError`."""
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise ConfigError(f"cannot read the config {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path} is not UTF-8 (byte {error.start}); save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{path} is not valid TOML: {error}") from None
+    for override in overrides:
+        _apply(table, override)
+    try:
+        return RunConfig.model_validate(table, context={"base": path.resolve().parent})
+    except ValidationError as error:
+        problems = dict.fromkeys(_describe(problem, table) for problem in error.errors())
+        raise ConfigError(f"{path}: " + "; ".join(problems)) from None
+
+
+def dump_config(config: RunConfig) -> str:
+    """TOML that `load_config` reads back to an equal config, from any directory."""
+    return tomli_w.dumps(config.model_dump(mode="json", exclude_none=True))
+
+
+def _apply(table: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not key.strip():
+        raise ConfigError(f"--set takes KEY=VALUE, such as max_steps=10, not {override!r}")
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        value = text  # The shell has taken a string's quotes.
+    *parents, last = key.strip().split(".")
+    for parent in parents:
+        table = table.setdefault(parent, {})
+        if not isinstance(table, dict):
+            raise ConfigError(f"--set {key}: {parent} is a value, not a section")
+    table[last] = value
+
+
+def _describe(problem: ErrorDetails, table: dict[str, Any]) -> str:
+    key = _key_as_written(problem, table)
+    if problem["type"] == "extra_forbidden":
+        known = sorted(set(_keys(RunConfig, "", table)))
+        name = key.rpartition(".")[2]
+        close = [k for k in known if k.rpartition(".")[2] == name] or difflib.get_close_matches(key, known, n=1)
+        return f"unknown key {key}" + (f" (did you mean {' or '.join(close)}?)" if close else "")
+    if problem["type"] == "missing":
+        return f"{key} is required"
+    if problem["type"] == "value_error":
+        return (f"{key}: " if key else "") + str(problem["ctx"]["error"])
+    return f"{key} = {problem['input']!r}: {problem['msg']}"
+
+
+def _key_as_written(problem: ErrorDetails, table: Any) -> str:
+    """Pydantic's location, less the names that it inserts for the members of a union."""
+    parts = []
+    for depth, part in enumerate(problem["loc"], start=1):
+        if isinstance(table, dict) and part in table:
+            parts.append(str(part))
+            table = table[part]
+        elif problem["type"] == "missing" and depth == len(problem["loc"]):
+            parts.append(str(part))
+    return ".".join(parts)
+
+
+def _keys(annotation: Any, prefix: str, table: Any) -> Iterator[str]:
+    """Every key that could be set under `prefix`."""
+    table = table if isinstance(table, dict) else {}
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        for name, field in annotation.model_fields.items():
+            yield prefix + name
+            yield from _keys(field.annotation, f"{prefix}{name}.", table.get(name))
+    elif getattr(annotation, "__origin__", None) is dict:
+        for name, entry in table.items():
+            yield from _keys(get_args(annotation)[1], f"{prefix}{name}.", entry)
+    else:
+        for member in get_args(annotation):
+            yield from _keys(member, prefix, table)

@@ -1,0 +1,35 @@
+"""What every config section shares: frozen, strict about keys, and aware of where its file lives."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+def locate(name: str | Path, info: ValidationInfo) -> Path | None:
+    """The absolute path of `name`, looked for beside the config file and then in the working directory."""
+    path = Path(name).expanduser()
+    bases = [info.context["base"]] if info.context else []
+    return next(((base / path).resolve() for base in [*bases, Path.cwd()] if (base / path).exists()), None)
+
+
+def _anchor(path: Path, info: ValidationInfo) -> Path:
+    # A file that is missing is reported by whoever needs it: a recording must stay readable without its inputs.
+    return locate(path, info) or ((info.context["base"] if info.context else Path.cwd()) / path.expanduser())
+
+
+def _anchor_code(name: str, info: ValidationInfo) -> str:
+    source, colon, attribute = name.rpartition(":")
+    if colon and source.endswith(".py"):
+        return f"{_anchor(Path(source), info)}:{attribute}"
+    return name
+
+
+InputPath = Annotated[Path, AfterValidator(_anchor)]
+CodeName = Annotated[str, AfterValidator(_anchor_code)]
+"""A built-in's name, `module:name` or `path/to/file.py:name`."""
+Port = Annotated[int, Field(ge=0, le=65535)]

@@ -1,0 +1,46 @@
+"""The errors that rollbus raises on purpose. Their messages are written for the user and shown without a traceback."""
+
+
+class RollbusError(Exception):
+    """The base of every error below."""
+
+    retryable = False
+    """Whether a process that ends with this error may succeed when started again."""
+
+
+class ConfigError(RollbusError):
+    """The config, or something that it names, cannot be used."""
+
+
+class ModelError(RollbusError):
+    """A model cannot be read, or cannot be trained exactly."""
+
+
+class RoutingError(RollbusError):
+    """Routed experts are missing, malformed or do not fit their tokens."""
+
+
+class EngineError(RollbusError):
+    """An engine, or the router in front of it, refused a call or did not answer."""
+
+    retryable = True
+
+
+class BusError(RollbusError):
+    """The NATS server cannot be reached or cannot do what the run needs."""
+
+    retryable = True
+
+
+class PayloadError(RollbusError):
+    """The bytes that an event names are missing or damaged."""
+
+    retryable = True
+
+
+class RecordingError(RollbusError):
+    """A recording cannot be read."""
+
+
+class RunError(RollbusError):
+    """A run cannot start or cannot go on."""

@@ -1,0 +1,116 @@
+"""The run directory: where everything that outlives a process is kept."""
+
+import fcntl
+import hashlib
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+
+from schemas.errors import RunError
+
+
+class RunDir:
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path).resolve()
+        self.config = self.path / "config.toml"
+        self.metrics = self.path / "metrics.jsonl"
+        self.logs = self.path / "logs"
+        self.recording = self.path / "recording"
+        self.payloads = self.path / "payloads"
+        self.weights = self.path / "weights"
+        self.checkpoints = self.path / "checkpoints"
+        self.processes = self.path / "processes.json"
+        self.live = self.path / "live"
+        """Locks, heartbeats and addresses. Nothing in it matters once the run's processes have gone."""
+
+    @cached_property
+    def namespace(self) -> str:
+        """This run's name on a NATS server. A copy of the directory has another, so the two never meet."""
+        identity = self._secret(self.path / "run_id", 0o644)
+        return hashlib.sha256(identity.encode() + bytes(self.path)).hexdigest()[:16]
+
+    @cached_property
+    def credential(self) -> str:
+        """What the engines' admin routes, and a broker that rollbus started, demand."""
+        return self._secret(self.path / "credential", 0o600)
+
+    def inside(self, relative: str) -> Path:
+        """The path that an event names."""
+        if Path(relative).is_absolute() or ".." in Path(relative).parts:
+            raise RunError(f"{relative!r} is outside the run directory")
+        return self.path / relative
+
+    @contextmanager
+    def exclusive(self, name: str) -> Iterator[None]:
+        """Be the only `name` of this run. The lock goes with the process, however that ends."""
+        self._make(self.live)
+        with (self.live / f"{name}.lock").open("a+") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                lock.seek(0)
+                raise AlreadyRunning(f"another {name} is running in {self.path} ({lock.read()})") from None
+            lock.truncate(0)
+            lock.write(f"pid {os.getpid()} on {os.uname().nodename}")
+            lock.flush()
+            yield
+
+    def _secret(self, path: Path, mode: int) -> str:
+        """The random text in `path`. Of several processes that find it missing, one writes it for all."""
+        if not path.exists():
+            self._make(self.path)
+            draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+            with open(draft, "w", opener=lambda name, flags: os.open(name, flags, mode)) as file:  # noqa: PTH123
+                file.write(secrets.token_hex(24))
+                file.flush()
+                os.fsync(file.fileno())
+            with suppress(FileExistsError):
+                os.link(draft, path)
+            draft.unlink()
+        return path.read_text()
+
+    @staticmethod
+    def _make(directory: Path) -> None:
+        try:
+            directory.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise RunError(f"cannot create {directory}: {error.strerror}") from None
+
+
+class AlreadyRunning(RunError):
+    """Another process holds the lock."""
+
+    retryable = True
+
+
+def write_atomically(path: Path, *parts: bytes | memoryview) -> None:
+    """Readers see the old file or the whole new one. Surviving a power cut also takes `sync`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        with draft.open("wb") as file:
+            file.writelines(parts)
+        draft.replace(path)
+    except OSError:
+        draft.unlink(missing_ok=True)
+        raise
+
+
+def move_into_place(draft: Path, final: Path) -> None:
+    """Make the finished directory `draft` appear as `final`, in place of any leftover of that name."""
+    shutil.rmtree(final, ignore_errors=True)
+    draft.rename(final)
+
+
+def sync(*paths: Path) -> None:
+    """Flush files, or the entries of directories, to the disk."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,48 @@
+"""Finding the function or class that a config names."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from schemas.errors import ConfigError
+
+
+def load_callable(name: str, *, key: str, builtins: Mapping[str, Callable[..., Any]]) -> Callable[..., Any]:
+    """`name` is one of `builtins`, `module:name` or `path/to/file.py:name`. `key` is its config key, for errors."""
+    if name in builtins:
+        return builtins[name]
+    source, colon, attribute = name.rpartition(":")
+    if not colon:
+        raise ConfigError(f"{key} = {name!r}: expected {', '.join(builtins)}, module:name or path/to/file.py:name")
+    if source.endswith(".py") and not Path(source).is_file():
+        raise ConfigError(f"{key}: there is no file {source}")
+    try:
+        module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
+    except Exception as error:
+        raise ConfigError(f"{key}: importing {source} raised {type(error).__name__}: {error}") from None
+    found: Callable[..., Any] | None = getattr(module, attribute, None)
+    if not callable(found):
+        raise ConfigError(f"{key}: {source} has no function or class {attribute!r}")
+    return found
+
+
+def _import_file(path: Path) -> ModuleType:
+    name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None
+        assert spec.loader is not None
+        # The file may import its neighbours. They go last, so that a user's `router.py` does not hide ours.
+        sys.path.append(str(path.parent))
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
