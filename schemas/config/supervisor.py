@@ -1,6 +1,6 @@
 """Config of the supervisor."""
 
-from pydantic import PositiveFloat
+from pydantic import NonNegativeInt, PositiveFloat
 
 from schemas.config.section import Section
 
@@ -8,3 +8,11 @@ from schemas.config.section import Section
 class SupervisorConfig(Section):
     startup_timeout_s: PositiveFloat = 1800
     """How long a process may take to become ready."""
+    silence_timeout_s: PositiveFloat = 30
+    """Kill and replace a process whose heartbeat or health check has been silent this long. One that is computing, or waiting for a core or a disk, gets ten times as long."""
+    max_restarts: NonNegativeInt = 8
+    """End the run when one process needs more restarts than this within `restart_window_s`."""
+    restart_window_s: PositiveFloat = 1800
+    """How long a restart counts against `max_restarts`."""
+    stop_timeout_s: PositiveFloat = 15
+    """How long a process may take to exit, when the run has finished or after SIGTERM."""
