@@ -87,7 +87,7 @@ class RunConfig(Section):
     max_steps: PositiveInt = 100
     """Optimiser steps to train."""
     seed: NonNegativeInt = 0
-    """Decides the order of tasks, sampling seeds and random weights."""
+    """Decides the order of tasks, and any random weights."""
     model: ModelConfig
     env: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")], EnvConfig] = {}
     sampling: SamplingConfig = Field(default_factory=SamplingConfig)

@@ -1,0 +1,157 @@
+"""The state of a run, as a pure fold over its log.
+
+Every reader of the same log gets the same ledger, also one that starts after the log was trimmed to its `horizon`.
+Always: `opened = trained + dropped + pending`.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from schemas.events import (
+    BatchesBuilt,
+    Books,
+    CheckpointSaved,
+    Decision,
+    DropsCommitted,
+    EnginesReported,
+    EngineState,
+    Event,
+    GroupDropped,
+    GroupFinished,
+    GroupsOpened,
+    ModelAnnounced,
+    PauseSet,
+    RunFinished,
+    StepCommitted,
+    StepTrained,
+    WeightsPublished,
+    label_step,
+)
+
+
+class Horizon(NamedTuple):
+    """Where the past ends for a trainer that resumes at `step`."""
+
+    step: int
+    sequence: int
+    """Earlier entries are not needed, except for the last of each subject."""
+    group: int
+    """Every earlier group was trained by `step`, or dropped."""
+
+
+@dataclass(frozen=True)
+class CommittedStep:
+    manifest: StepCommitted
+    groups: list[GroupFinished]
+    """In the manifest's order."""
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.sequence = 0
+        self.last: dict[str, int] = {}
+        """By subject, the sequence of its last entry."""
+        self.model: ModelAnnounced | None = None
+        self.wanted: WeightsPublished | None = None
+        self.engines: list[EngineState] = []
+        self.paused = False
+        self.trained: StepTrained | None = None
+        self.checkpoint: CheckpointSaved | None = None
+        self.finished_step = 0
+        self.horizon = Horizon(0, 0, 0)
+
+        self.books = Books()
+        self.opened = 0
+        self.running: dict[int, str] = {}
+        """Groups without a result, and the worker that holds each."""
+        self.finished: dict[int, GroupFinished] = {}
+        self.failed: dict[int, GroupDropped] = {}
+        """Groups that a worker dropped and that no decision lists yet."""
+        self.steps: dict[int, CommittedStep] = {}
+        """The steps after the checkpoint."""
+        self.built: dict[tuple[int, int, int], BatchesBuilt] = {}
+        """By step, number of ranks and rank."""
+        self._opened_at: dict[int, int] = {}
+        self._horizons: dict[int, Horizon] = {}
+
+    @property
+    def dropped(self) -> Counter[str]:
+        return Counter(self.books.dropped) + Counter(drop.reason for drop in self.failed.values())
+
+    @property
+    def pending(self) -> int:
+        return len(self.running) + len(self.finished)
+
+    @property
+    def served_step(self) -> int | None:
+        """The oldest weights on any engine that serves."""
+        return min((label_step(engine.label) for engine in self.engines if engine.label), default=None)
+
+    @property
+    def checkpoint_step(self) -> int:
+        return self.checkpoint.step if self.checkpoint else 0
+
+    def apply(self, sequence: int, subject: str, event: Event) -> None:
+        self.sequence = self.last[subject] = sequence
+        match event:
+            case GroupFinished() | GroupDropped():
+                self._end(event)
+            case GroupsOpened():
+                self._open(event)
+            case DropsCommitted() | StepCommitted():
+                self._settle(event)
+            case BatchesBuilt() if event.step > self.checkpoint_step:
+                self.built.setdefault((event.step, event.ranks, event.rank), event)
+            case StepTrained():
+                self.trained = event
+            case WeightsPublished() if self.wanted is None or event.step >= self.wanted.step:
+                self.wanted = event
+            case EnginesReported():
+                self.engines = event.engines
+            case CheckpointSaved() if event.step >= self.checkpoint_step:
+                self._forget_through(event)
+            case PauseSet():
+                self.paused = event.paused
+            case ModelAnnounced():
+                self.model = event
+            case RunFinished():
+                self.finished_step = event.step
+
+    def _open(self, event: GroupsOpened) -> None:
+        for group in event.groups:
+            if group >= self.opened:
+                self.opened = group + 1
+                self._opened_at[group] = self.sequence
+            elif group not in self.running:
+                continue
+            self.running[group] = event.worker
+
+    def _end(self, event: GroupFinished | GroupDropped) -> None:
+        if self.running.pop(event.group, None) is None:
+            return
+        if isinstance(event, GroupFinished):
+            self.finished[event.group] = event
+        else:
+            self.failed[event.group] = event
+
+    def _settle(self, decision: Decision) -> None:
+        books = self.books = decision.books
+        # A reader of a trimmed log lacks the groups of steps that are behind the checkpoint.
+        if isinstance(decision, StepCommitted) and all(taken.group in self.finished for taken in decision.taken):
+            self.steps[books.step] = CommittedStep(decision, [self.finished[taken.group] for taken in decision.taken])
+        self.opened = max(self.opened, books.opened)
+        pending = set(books.pending)
+        for group in [group for group in self._opened_at if group < books.opened and group not in pending]:
+            for groups in self._opened_at, self.running, self.finished, self.failed:
+                groups.pop(group, None)
+        if isinstance(decision, StepCommitted):
+            sequence = min(self._opened_at.values(), default=self.sequence)
+            self._horizons[books.step] = Horizon(books.step, sequence, min(pending, default=books.opened))
+
+    def _forget_through(self, checkpoint: CheckpointSaved) -> None:
+        self.checkpoint = checkpoint
+        self.horizon = self._horizons.get(checkpoint.step, self.horizon)
+        self._horizons = {step: horizon for step, horizon in self._horizons.items() if step > checkpoint.step}
+        self.steps = {step: committed for step, committed in self.steps.items() if step > checkpoint.step}
+        self.built = {key: built for key, built in self.built.items() if built.step > checkpoint.step}

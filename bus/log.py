@@ -1,0 +1,178 @@
+"""Publishing to the log, and following it in order."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import aclosing, suppress
+from typing import NamedTuple
+
+import msgspec
+import nats.errors
+from nats.aio.msg import Msg
+from nats.js.api import AckPolicy, ConsumerConfig, DeliverPolicy
+from nats.js.errors import APIError, NoStreamResponseError, NotFoundError
+from xxhash import xxh3_64_intdigest
+
+from bus.streams import LogReplaced, Streams
+from schemas.errors import RunError
+from schemas.events import MAX_EVENT_BYTES, Event, SetAside, decode_event, encode_event
+
+_CONFLICT = {10071, 10164}
+_PULL_MESSAGES = 1024
+_PULL_BYTES = 16 << 20
+_PULL_S = 1
+
+logger = logging.getLogger("rollbus.bus")
+
+
+class Entry(NamedTuple):
+    sequence: int
+    time: float
+    """When the broker stored it, in seconds since 1970."""
+    subject: str
+    event: Event
+    digest: int
+
+
+class EventTooLarge(RunError):
+    pass
+
+
+class Log:
+    def __init__(self, streams: Streams) -> None:
+        self.streams = streams
+        self._connection = streams.connection
+        self._prefix = f"{streams.prefix}.log."
+
+    async def publish(self, event: Event) -> int:
+        """Append `event`, perhaps more than once, and return its sequence."""
+        return await self._publish(event, None)
+
+    async def publish_after(self, event: Event, sequence: int) -> int | None:
+        """Append `event` if its subject's last entry is still the one at `sequence` (0 for none).
+
+        None means that the subject has moved on, possibly by an earlier try of this very call. Read the log to learn.
+        """
+        try:
+            return await self._publish(event, {"Nats-Expected-Last-Subject-Sequence": str(sequence)})
+        except APIError as error:
+            if error.err_code in _CONFLICT:
+                return None
+            raise
+
+    async def last(self, subject: str) -> Entry | None:
+        js, stream, full = self._connection.js, self.streams.log, self._prefix + subject
+        try:
+            message = await self._connection.call("read the log", lambda: js.get_msg(stream, subject=full))
+        except NotFoundError:
+            return None
+        return self._entry(message.seq or 0, 0, message.subject or "", message.data or b"")
+
+    async def holds(self, sequence: int, digest: int | None) -> bool:
+        """Whether the broker still has the history in which `sequence` had this digest."""
+        if await self.streams.last_sequence() < sequence:
+            return False
+        if digest is None:
+            return True
+        js, stream = self._connection.js, self.streams.log
+        try:
+            message = await self._connection.call("read the log", lambda: js.get_msg(stream, seq=sequence))
+        except NotFoundError:
+            return True  # Trimmed, which happens only behind a checkpoint.
+        return xxh3_64_intdigest(message.data or b"") == digest
+
+    async def follow(self, subject: str = ">") -> AsyncIterator[list[Entry]]:
+        """Every entry on `subject`, once and in order, for ever, in batches of what has arrived.
+
+        Nothing is acknowledged. The reader's place is a number held here, and the server's consumer is made again from
+        it whenever anything is amiss.
+        """
+        sequence, digest = 0, None
+        while True:
+            if not await self.holds(sequence, digest):
+                raise LogReplaced
+            async with aclosing(self._pull(subject, sequence + 1)) as batches:  # type: ignore[type-var]
+                async for batch in batches:
+                    sequence, digest = batch[-1].sequence, batch[-1].digest
+                    yield batch
+
+    async def _publish(self, event: Event, headers: dict[str, str] | None) -> int:
+        data = encode_event(event)
+        if len(data) > MAX_EVENT_BYTES:
+            raise EventTooLarge(f"{type(event).__name__} takes {len(data)} bytes, and the limit is {MAX_EVENT_BYTES}")
+
+        async def send() -> int:
+            try:
+                return (await self._connection.js.publish(self._prefix + event.subject, data, headers=headers)).seq
+            except NoStreamResponseError:
+                await self.streams.last_sequence()
+                raise TimeoutError("the log has no leader") from None
+
+        return await self._connection.call(f"publish {type(event).__name__}", send)
+
+    async def _pull(self, subject: str, start: int) -> AsyncIterator[list[Entry]]:
+        """Entries from one ephemeral consumer, until it skips a message or falls silent."""
+        client, stream = self._connection.client, self.streams.log
+        config = ConsumerConfig(
+            filter_subject=self._prefix + subject,
+            deliver_policy=DeliverPolicy.BY_START_SEQUENCE,
+            opt_start_seq=start,
+            ack_policy=AckPolicy.NONE,
+            inactive_threshold=30,
+            mem_storage=True,
+            num_replicas=1,
+        )
+        try:
+            info = await self._connection.call(
+                "follow the log", lambda: self._connection.js.add_consumer(stream, config)
+            )
+        except APIError:
+            await self.streams.last_sequence()
+            raise
+        arrived: asyncio.Queue[Msg] = asyncio.Queue()
+        inbox = client.new_inbox()
+        subscription = await client.subscribe(inbox, cb=arrived.put)
+        request = msgspec.json.encode({"batch": _PULL_MESSAGES, "max_bytes": _PULL_BYTES, "expires": _PULL_S * 10**9})
+        delivered = owed = 0
+        try:
+            while True:
+                if not owed:
+                    await client.publish(f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{info.name}", request, reply=inbox)
+                    owed = _PULL_MESSAGES
+                async with asyncio.timeout(_PULL_S + 2):
+                    messages = [await arrived.get()]
+                messages += [arrived.get_nowait() for _ in range(arrived.qsize())]
+                batch, broken = [], False
+                for message in messages:
+                    if not message.reply:
+                        owed, broken = 0, not _is_end_of_pull(message)
+                    else:
+                        *_, sequence, count, time_ns, _ = message.reply.split(".")
+                        delivered, owed = delivered + 1, max(owed - 1, 0)
+                        broken = int(count) != delivered
+                        if not broken:
+                            batch.append(self._entry(int(sequence), int(time_ns) / 1e9, message.subject, message.data))
+                    if broken:
+                        break
+                if batch:
+                    yield batch
+                if broken:
+                    return
+        except (TimeoutError, nats.errors.Error):
+            return
+        finally:
+            with suppress(nats.errors.Error):
+                await subscription.unsubscribe()
+
+    def _entry(self, sequence: int, time: float, full_subject: str, data: bytes) -> Entry:
+        subject = full_subject.removeprefix(self._prefix)
+        event = decode_event(subject, data)
+        if isinstance(event, SetAside):
+            logger.warning("set aside a message of %d bytes on %r: %s", event.size, event.found_on, event.reason)
+        return Entry(sequence, time, subject, event, xxh3_64_intdigest(data))
+
+
+def _is_end_of_pull(status: Msg) -> bool:
+    """Whether a pull request merely ran out of time or bytes, with its consumer in good order."""
+    headers = status.headers or {}
+    return headers.get("Status") == "408" or "MaxBytes" in headers.get("Description", "")

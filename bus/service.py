@@ -1,0 +1,166 @@
+"""A service's life cycle: a heartbeat, a connection, and a ledger that follows the log."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from contextlib import aclosing, asynccontextmanager, contextmanager, nullcontext, suppress
+from typing import Any, TypeVar
+
+import click
+import uvloop
+
+from bus.connection import connect
+from bus.ledger import Ledger
+from bus.log import Entry, Log
+from bus.payloads import PayloadStore
+from bus.streams import Streams, find_streams
+from schemas.config.run import RunConfig
+from schemas.errors import ConfigError, RunError
+from schemas.live import Heartbeat, clear_heartbeat, write_heartbeat
+from schemas.run_dir import RunDir
+
+logger = logging.getLogger("rollbus")
+T = TypeVar("T")
+
+name_option = click.option("--name", help="What to call this process in the run's status.")
+
+
+class Pulse:
+    """Tells the supervisor that the event loop turns, and the user what it is waiting for."""
+
+    _WORTH_SAYING_S = 2
+
+    def __init__(self, role: str, name: str | None, run_dir: RunDir) -> None:
+        self.role = role
+        self.name = name or f"{role}-{os.getpid()}"
+        if not self.name.replace("-", "").replace("_", "").isalnum():
+            raise ConfigError(f"--name takes letters, digits, - and _, not {self.name!r}")
+        self._run_dir = run_dir
+        self._waits: list[tuple[str, float]] = []
+
+    @contextmanager
+    def waiting_for(self, what: str) -> Iterator[None]:
+        wait = what, time.monotonic()
+        self._waits.append(wait)
+        try:
+            yield
+        finally:
+            self._waits.remove(wait)
+
+    async def beat(self) -> None:
+        said = None
+        try:
+            while True:
+                wait = self._waits[-1] if self._waits else None
+                heartbeat = Heartbeat(role=self.role, pid=os.getpid(), waiting_for=wait[0] if wait else None)
+                with suppress(OSError):  # Whoever writes data reports a full disk.
+                    write_heartbeat(self._run_dir, self.name, heartbeat)
+                if wait and wait != said and time.monotonic() - wait[1] > self._WORTH_SAYING_S:
+                    logger.info("waiting for %s", wait[0])
+                    said = wait
+                await asyncio.sleep(1)
+        finally:
+            clear_heartbeat(self._run_dir, self.name)
+
+
+class Service:
+    """What a service works with. `ledger` changes only while the service awaits something."""
+
+    def __init__(self, config: RunConfig, run_dir: RunDir, pulse: Pulse, streams: Streams) -> None:
+        self.config = config
+        self.run_dir = run_dir
+        self.pulse = pulse
+        self.log = Log(streams)
+        self.payloads = PayloadStore(streams, run_dir)
+        self.ledger = Ledger()
+        self.observers: list[Callable[[Entry], None]] = []
+        """Each is called with every entry, after the ledger has taken it."""
+        self._changed = asyncio.Event()
+
+    @property
+    def run_finished(self) -> bool:
+        return self.ledger.finished_step >= self.config.max_steps
+
+    async def changed(self) -> None:
+        await self._changed.wait()
+
+    def wake(self) -> None:
+        """Have every waiter look again."""
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def until(self, condition: Callable[[], T | None], what: str | None = None) -> T:
+        """The first true value of `condition`, which is tried after each change."""
+        with self.pulse.waiting_for(what) if what else nullcontext():
+            while not (value := condition()):
+                await self.changed()
+        return value
+
+    async def reach(self, sequence: int) -> None:
+        await self.until(lambda: self.ledger.sequence >= sequence)
+
+    async def follow(self, subject: str) -> None:
+        async with aclosing(self.log.follow(subject)) as batches:  # type: ignore[type-var]
+            async for batch in batches:
+                for entry in batch:
+                    self.ledger.apply(entry.sequence, entry.subject, entry.event)
+                    for observe in self.observers:
+                        observe(entry)
+                self.wake()
+
+
+@asynccontextmanager
+async def background(*coroutines: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    """Run `coroutines` for the length of the block. If one fails, so does the block, with that error."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(coroutine) for coroutine in coroutines]
+            yield
+            for task in tasks:
+                task.cancel()
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from errors.exceptions[0].__cause__
+
+
+@asynccontextmanager
+async def join(config: RunConfig, run_dir: RunDir, pulse: Pulse, subject: str = ">") -> AsyncIterator[Service]:
+    """Join the run as soon as its log is open, and read up to the present. `subject` narrows what the ledger sees."""
+    async with connect(config.bus, run_dir) as connection:
+        deadline = time.monotonic() + config.supervisor.startup_timeout_s
+        with pulse.waiting_for("the recorder (python -m consumers.recorder) to open the log"):
+            while not (streams := await find_streams(connection, run_dir.namespace)):
+                if time.monotonic() > deadline:
+                    raise RunError(f"no recorder opened the log in {config.supervisor.startup_timeout_s:g} s")
+                await asyncio.sleep(0.1)
+        service = Service(config, run_dir, pulse, streams)
+        present = await service.log.last(subject)
+        async with background(service.follow(subject)):
+            await service.reach(present.sequence if present else 0)
+            yield service
+
+
+def serve(
+    work: Callable[[Service], Awaitable[None]],
+    config: RunConfig,
+    run_dir: RunDir,
+    *,
+    role: str,
+    name: str | None,
+    subject: str = ">",
+) -> None:
+    """Do `work` until the run is finished."""
+
+    async def main() -> None:
+        pulse = Pulse(role, name, run_dir)
+        async with background(pulse.beat()), join(config, run_dir, pulse, subject) as service:
+
+            async def do_work() -> None:
+                await work(service)
+
+            async with background(*([] if service.run_finished else [do_work()])):
+                await service.until(lambda: service.run_finished)
+            logger.info("the run finished at step %d", service.ledger.finished_step)
+
+    uvloop.run(main())

@@ -1,0 +1,109 @@
+"""A run's two streams on the broker: the log of events, and the chunks of their payloads.
+
+Each filling of the broker is an epoch with subjects of its own, so that a process which slept through a refill can
+write nothing into the new log.
+"""
+
+import secrets
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from nats.js.api import DiscardPolicy, StreamConfig, StreamInfo
+from nats.js.errors import NotFoundError
+
+from bus.connection import Connection
+from schemas.errors import BusError
+
+_OPEN = "rollbus log, open"
+
+
+class LogReplaced(BusError):
+    def __init__(self) -> None:
+        super().__init__("the broker has lost events that this process saw; started again, it joins the refilled log")
+
+
+@dataclass(frozen=True)
+class Streams:
+    connection: Connection
+    namespace: str
+    epoch: str
+
+    @property
+    def log(self) -> str:
+        return f"rollbus-{self.namespace}-log"
+
+    @property
+    def data(self) -> str:
+        return f"rollbus-{self.namespace}-data"
+
+    @property
+    def prefix(self) -> str:
+        return f"rollbus.{self.namespace}.{self.epoch}"
+
+    async def last_sequence(self) -> int:
+        """Raises `LogReplaced` if the broker no longer holds this epoch."""
+        info = await _log_info(self)
+        if info is None or _epoch(info) != self.epoch:
+            raise LogReplaced
+        return info.state.last_seq
+
+    async def open(self) -> None:
+        """Let the other services in."""
+        config = replace(_log_config(self), description=_OPEN)
+        await self.connection.call("open the log", lambda: self.connection.js.update_stream(config))
+
+    async def purge(self, stream: str, subject: str, *, before: int | None = None) -> None:
+        js, full = self.connection.js, f"{self.prefix}.{subject}"
+        await self.connection.call("trim the broker's store", lambda: js.purge_stream(stream, seq=before, subject=full))
+
+
+async def find_streams(connection: Connection, namespace: str) -> Streams | None:
+    """The run's streams, if the recorder has opened them."""
+    streams = Streams(connection, namespace, epoch="")
+    info = await _log_info(streams)
+    return replace(streams, epoch=_epoch(info)) if info and info.config.description == _OPEN else None
+
+
+async def create_streams(connection: Connection, namespace: str) -> Streams:
+    """Empty streams of a new epoch, in place of any others of this run. They are not yet open."""
+    await delete_streams(connection, namespace)
+    streams = Streams(connection, namespace, epoch=secrets.token_hex(4))
+    data = StreamConfig(
+        name=streams.data,
+        subjects=[f"{streams.prefix}.data.>"],
+        num_replicas=connection.config.replicas,
+        max_bytes=connection.config.max_bytes,
+        discard=DiscardPolicy.NEW,
+        allow_direct=True,
+    )
+    await connection.call("create the payload stream", lambda: connection.js.add_stream(data))
+    await connection.call("create the log", lambda: connection.js.add_stream(_log_config(streams)))
+    return streams
+
+
+async def delete_streams(connection: Connection, namespace: str) -> None:
+    streams = Streams(connection, namespace, epoch="")
+
+    async def delete() -> None:
+        for name in streams.log, streams.data:
+            with suppress(NotFoundError):
+                await connection.js.delete_stream(name)
+
+    await connection.call("delete the run's streams", delete)
+
+
+def _log_config(streams: Streams) -> StreamConfig:
+    return StreamConfig(
+        name=streams.log, subjects=[f"{streams.prefix}.log.>"], num_replicas=streams.connection.config.replicas
+    )
+
+
+async def _log_info(streams: Streams) -> StreamInfo | None:
+    try:
+        return await streams.connection.call("find the log", lambda: streams.connection.js.stream_info(streams.log))
+    except NotFoundError:
+        return None
+
+
+def _epoch(info: StreamInfo) -> str:
+    return (info.config.subjects or [""])[0].split(".")[2]

@@ -1,0 +1,19 @@
+import uvloop
+
+from bus.service import name_option
+from consumers.recorder.service import record
+from schemas.config.options import service_command
+from schemas.config.run import RunConfig
+from schemas.run_dir import RunDir
+
+
+@service_command
+@name_option
+def main(config: RunConfig, run_dir: RunDir, name: str | None) -> None:
+    """Open the run's log, refilled from the recording if need be, and record every event."""
+    with run_dir.exclusive("recorder"):
+        uvloop.run(record(config, run_dir, name))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+"""What of a recording goes onto a new broker."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from bus.ledger import Ledger
+from bus.payloads import PayloadFiles
+from bus.recording import Recording
+from schemas.events import (
+    DropsCommitted,
+    EnginesReported,
+    Event,
+    GroupFinished,
+    GroupsOpened,
+    SetAside,
+    StepCommitted,
+    StepTrained,
+    WeightsPublished,
+)
+
+
+@dataclass(frozen=True)
+class Refill:
+    abandoned: set[int]
+    """The numbers of records that no longer count."""
+    events: list[Event]
+
+
+def plan_refill(recording: Recording, files: PayloadFiles) -> Refill:
+    """Everything since the checkpoint's horizon, as far as its input has survived."""
+    ledger = _fold(recording, set())
+    abandoned = set(_without_input(recording, ledger, files))
+    if abandoned:
+        ledger = _fold(recording, abandoned)
+    events: list[Event] = []
+    for number, record in recording.history():
+        event = record.event
+        if number in abandoned or isinstance(event, EnginesReported | SetAside):
+            continue
+        if number >= min(ledger.horizon.sequence, ledger.last[event.subject]):
+            events.append(replace(event, withdrawn=True) if isinstance(event, WeightsPublished) else event)
+    if ledger.running:
+        events.append(GroupsOpened(worker="", groups=sorted(ledger.running)))
+    return Refill(abandoned, events)
+
+
+def _fold(recording: Recording, abandoned: set[int]) -> Ledger:
+    ledger = Ledger()
+    for number, record in recording.history():
+        if number not in abandoned:
+            ledger.apply(number, record.event.subject, record.event)
+    return ledger
+
+
+def _without_input(recording: Recording, ledger: Ledger, files: PayloadFiles) -> Iterator[int]:
+    """Results whose payload a power cut took, the first manifest that needs one, and what was built on it.
+
+    Their groups are then open again, and are generated anew.
+    """
+    needed = [*ledger.finished.values(), *(group for step in ledger.steps.values() for group in step.groups)]
+    lost = {group.group for group in needed if not files.is_whole(group.payload)}
+    if not lost:
+        return
+    first_step = None
+    for number, record in recording.history():
+        match event := record.event:
+            case GroupFinished() if event.group in lost:
+                yield number
+            case StepCommitted() if first_step is None and any(taken.group in lost for taken in event.taken):
+                first_step = event.step
+                yield number
+            case StepCommitted() | DropsCommitted() if first_step is not None:
+                yield number
+            case StepTrained() | WeightsPublished() if first_step is not None and event.step >= first_step:
+                yield number

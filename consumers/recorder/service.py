@@ -1,0 +1,124 @@
+"""The recorder: it opens the log, copies every event and payload to the run directory, and trims the broker."""
+
+import asyncio
+import logging
+from contextlib import aclosing, suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from bus.connection import Connection, connect
+from bus.log import Entry, Log
+from bus.payloads import PayloadFiles
+from bus.recording import Record, Recording, SegmentWriter
+from bus.service import Pulse, Service, background
+from bus.streams import Streams, create_streams, find_streams
+from consumers.recorder.refill import plan_refill
+from consumers.recorder.trimming import Trimmer
+from schemas.config.loading import dump_config
+from schemas.config.run import RunConfig
+from schemas.errors import PayloadError
+from schemas.events import BatchesBuilt, CheckpointSaved, GroupFinished, RunFinished
+from schemas.payload import Payload
+from schemas.run_dir import RunDir, sync, write_atomically
+
+logger = logging.getLogger("rollbus.recorder")
+_COPYING_BYTES = 64 << 20
+
+
+async def record(config: RunConfig, run_dir: RunDir, name: str | None) -> None:
+    pulse = Pulse("recorder", name, run_dir)
+    async with background(pulse.beat()), connect(config.bus, run_dir) as connection:
+        if not run_dir.config.exists():
+            write_atomically(run_dir.config, dump_config(config).encode())
+        streams, writer, recorded = await _open_log(connection, run_dir)
+        await _Recorder(Service(config, run_dir, pulse, streams), writer, recorded).run()
+
+
+async def _open_log(connection: Connection, run_dir: RunDir) -> tuple[Streams, SegmentWriter, int]:
+    """The streams, the segment to append to, and the last sequence that the recording already has."""
+    recording = Recording(run_dir)
+    streams = await find_streams(connection, run_dir.namespace)
+    if tail := await asyncio.to_thread(recording.reopen):
+        writer, header, last = tail
+        sequence, digest = (last.sequence, last.digest) if last else (header.sequence, None)
+        if streams and streams.epoch == header.epoch and await Log(streams).holds(sequence, digest):
+            return streams, writer, sequence
+
+    streams, sequence = await create_streams(connection, run_dir.namespace), 0
+    refill = await asyncio.to_thread(plan_refill, recording, PayloadFiles(run_dir))
+    log = Log(streams)
+    for event in refill.events:
+        sequence = await log.publish(event)
+    writer = recording.begin_segment(streams.epoch, sequence, refill.abandoned)
+    await streams.open()
+    logger.info("opened the log with %d recorded events", len(refill.events))
+    if refill.abandoned:
+        logger.warning("left out %d events whose payloads were lost; their groups run again", len(refill.abandoned))
+    return streams, writer, sequence
+
+
+class _Recorder:
+    def __init__(self, service: Service, writer: SegmentWriter, recorded: int) -> None:
+        self._service = service
+        self._writer = writer
+        self._recorded = recorded
+        self._unsynced: set[Path] = set()
+        self._trimmer: Trimmer | None = None
+
+    async def run(self) -> None:
+        async with aclosing(self._service.log.follow()) as batches:  # type: ignore[type-var]
+            async for batch in batches:
+                await self._record(batch)
+                if self._service.run_finished:
+                    logger.info("the run finished at step %d", self._service.ledger.finished_step)
+                    return
+
+    async def _record(self, batch: list[Entry]) -> None:
+        service = self._service
+        payloads = [entry.event.payload for entry in batch if isinstance(entry.event, GroupFinished)]
+        self._unsynced.update(service.payloads.files.path(payload) for payload in payloads if payload.inline is None)
+        new = [
+            entry for entry in batch if entry.sequence > self._recorded and not isinstance(entry.event, BatchesBuilt)
+        ]
+        await self._copy([entry.event.payload for entry in new if isinstance(entry.event, GroupFinished)])
+        records = [_as_record(entry) for entry in new]
+        for entry in batch:
+            service.ledger.apply(entry.sequence, entry.subject, entry.event)
+        if any(isinstance(entry.event, CheckpointSaved | RunFinished) for entry in batch):
+            await asyncio.to_thread(self._append_durably, records)
+            self._trimmer = self._trimmer or Trimmer(service)
+            await self._trimmer.trim()
+        elif records:
+            self._writer.append(records)
+
+    async def _copy(self, payloads: list[Payload]) -> None:
+        """Make files of the payloads that are only on the broker, a bounded number of bytes at a time."""
+        store = self._service.payloads
+        waiting = [payload for payload in payloads if payload.on_bus]
+
+        async def copy(payload: Payload) -> None:
+            with suppress(PayloadError):  # A packer finds the same, and drops the group with that reason.
+                extents = await asyncio.gather(*(store.read(payload, index) for index in range(len(payload.extents))))
+                await asyncio.to_thread(store.files.write, payload, extents)
+
+        while waiting:
+            round_, size = [], 0
+            while waiting and size < _COPYING_BYTES:
+                round_.append(waiting.pop())
+                size += round_[-1].size
+            await asyncio.gather(*map(copy, round_))
+
+    def _append_durably(self, records: list[Record]) -> None:
+        """Payloads first, so that a checkpoint's record is never on the disk without what it rests on."""
+        files = [path for path in self._unsynced if path.exists()]
+        sync(*files, *{directory for path in files for directory in path.parents[:3]})
+        self._unsynced.clear()
+        self._writer.append(records, durably=True)
+
+
+def _as_record(entry: Entry) -> Record:
+    event = entry.event
+    if isinstance(event, GroupFinished):
+        event = replace(event, payload=replace(event.payload, on_bus=False))
+    return Record(entry.time, event, entry.sequence, entry.digest)

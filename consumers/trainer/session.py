@@ -1,0 +1,228 @@
+"""A trainer's side of the run: steps in; metrics, weights and checkpoints out."""
+
+import asyncio
+import logging
+import math
+import shutil
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, Self
+
+import msgspec
+
+from bus.service import Pulse, Service, background, join
+from consumers.trainer.gathering import GatheredBatch, gather_batches
+from consumers.trainer.link import Link
+from schemas.config.run import RunConfig
+from schemas.errors import RunError
+from schemas.events import (
+    BatchesBuilt,
+    CheckpointSaved,
+    Event,
+    ModelAnnounced,
+    RunFinished,
+    StepTrained,
+    WeightsPublished,
+    batches_subject,
+    new_label,
+)
+from schemas.routed_experts import MoeLayout
+from schemas.run_dir import RunDir, move_into_place, sync, write_atomically
+
+if TYPE_CHECKING:
+    from consumers.trainer.batches import Step
+
+logger = logging.getLogger("rollbus.trainer")
+Save = Callable[[Path], object]
+"""Writes into an empty directory. With several ranks each calls it, and none may return before all have written."""
+
+
+class TrainerSession:
+    """A context manager, whose methods every rank calls in the same order. Leaving it after the last step ends the run."""
+
+    start_step: int
+    """The step that the model is at when training starts: 0, or the checkpoint's."""
+    checkpoint_path: Path | None
+    """The checkpoint to load before training, if there is one."""
+
+    def __init__(
+        self, config: RunConfig, run_dir: RunDir, *, name: str | None = None, rank: int = 0, ranks: int = 1
+    ) -> None:
+        if ranks != config.trainer.ranks:
+            raise RunError(f"the trainer has {ranks} ranks, but trainer.ranks is {config.trainer.ranks}")
+        self.config = config
+        self.run_dir = run_dir
+        self._rank, self._ranks = rank, ranks
+        self._pulse = Pulse("trainer", f"{name or 'trainer'}-rank{rank}" if ranks > 1 else name or "trainer", run_dir)
+        self._step_metrics: dict[str, float] = {}
+        self._step_began = time.monotonic()
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            stack.enter_context(self.run_dir.exclusive("trainer" if self._rank == 0 else f"trainer-rank{self._rank}"))
+            self._link = Link(self._open_service)
+            stack.callback(self._link.close)
+            self._service = self._link.service
+            self._link.call(self._find_start())
+            if self._rank == 0:
+                self._forget_after_checkpoint()
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        with self._stack:
+            if kind is None and self._rank == 0 and self._reported >= self.config.max_steps:
+                self._link.call(self._finish())
+
+    def announce_model(self, layout: MoeLayout | None, *, vocab_size: int, max_positions: int | None) -> None:
+        """Tell workers and packers the model's shape. `layout` is None for a dense model."""
+        self._publish(ModelAnnounced(layout=layout, vocab_size=vocab_size, max_positions=max_positions))
+
+    def steps(self) -> "Iterator[Step]":
+        """Each step after `start_step`. The next one is read while this one trains."""
+        from consumers.trainer.batches import MicroBatch, Step
+
+        numbers = range(self.start_step + 1, self.config.max_steps + 1)
+        ahead = self._link.start(self._read(numbers[0])) if numbers else None
+        for number in numbers:
+            assert ahead is not None
+            self._step_began = time.monotonic()
+            with self._pulse.waiting_for(f"a packer to build step {number}"):
+                built, batches = self._link.result(ahead)
+            self._step_metrics = {**built.metrics, "data_wait_s": time.monotonic() - self._step_began}
+            ahead = self._link.start(self._read(number + 1)) if number < numbers[-1] else None
+            yield Step(number, built.loss_tokens, built.rollouts, [MicroBatch.from_arrays(batch) for batch in batches])
+
+    def report(self, step: "Step", metrics: Mapping[str, float | None]) -> None:
+        """Record that `step` is trained. Rank 0's `metrics` join the packer's in `metrics.jsonl` and the log."""
+        self._reported = step.number
+        if self._rank != 0:
+            return
+        engines = self._service.ledger.engines
+        values: dict[str, float | None] = {
+            "step": step.number,
+            **self._step_metrics,
+            "tokens": step.loss_tokens,
+            "step_s": time.monotonic() - self._step_began,
+            "engine_pause_s": max((engine.paused_s for engine in engines), default=0.0),
+            **{
+                key: value if value is None or isinstance(value, int) else float(value)
+                for key, value in metrics.items()
+            },
+        }
+        # JSON has no NaN.
+        line = {key: value if value is not None and math.isfinite(value) else None for key, value in values.items()}
+        with _writing(self.run_dir.metrics), self.run_dir.metrics.open("ab") as file:
+            file.write(msgspec.json.encode(line) + b"\n")
+        self._publish(StepTrained(step=step.number, metrics=line))
+
+    def publish_weights(self, step: int, save: Save | None) -> None:
+        """Have the engines serve the weights that `save` writes. None stands for `model.name` as it is.
+
+        Nothing happens while a recovering trainer is still behind the weights that it had published before.
+        """
+        if step < self._publish_from:
+            return
+        label = new_label(step)
+        path = None if save is None else f"weights/{label}"
+        if save and path:
+            self._save(save, self.run_dir.weights / f".draft-{step}", self.run_dir.inside(path), durably=False)
+        self._publish(WeightsPublished(label=label, path=path))
+
+    def checkpoint_due(self, step: int) -> bool:
+        return step % self.config.checkpoint.every == 0 or step == self.config.max_steps
+
+    def save_checkpoint(self, step: int, save: Save) -> None:
+        """After a crash, `checkpoint_path` is the last directory that `save` wrote."""
+        path = f"checkpoints/step_{step:06}"
+        self._save(save, self.run_dir.checkpoints / f".draft-{step}", self.run_dir.inside(path), durably=True)
+        self._publish(CheckpointSaved(step=step, path=path))
+
+    @asynccontextmanager
+    async def _open_service(self) -> AsyncIterator[Service]:
+        # Only rank 0 needs the whole log, and a thousand ranks should not each read it.
+        subject = ">" if self._rank == 0 else batches_subject(self._ranks, self._rank)
+        async with background(self._pulse.beat()), join(self.config, self.run_dir, self._pulse, subject) as service:
+            yield service
+
+    async def _find_start(self) -> None:
+        log = self._service.log
+        saved, wanted = [
+            entry and entry.event
+            for entry in (await log.last(CheckpointSaved.topic), await log.last(WeightsPublished.topic))
+        ]
+        self.start_step = self._reported = saved.step if isinstance(saved, CheckpointSaved) else 0
+        self.checkpoint_path = self.run_dir.inside(saved.path) if isinstance(saved, CheckpointSaved) else None
+        self._publish_from = min(wanted.step, self.config.max_steps) if isinstance(wanted, WeightsPublished) else 0
+        if self.checkpoint_path and not self.checkpoint_path.is_dir():
+            raise RunError(f"the run's checkpoint {self.checkpoint_path} is missing")
+
+    def _forget_after_checkpoint(self) -> None:
+        for draft in [*self.run_dir.weights.glob(".draft-*"), *self.run_dir.checkpoints.glob(".draft-*")]:
+            shutil.rmtree(draft, ignore_errors=True)
+        if self.run_dir.metrics.exists():
+            # Only what follows the checkpoint can be torn, as the file is synced before each one.
+            lines = self.run_dir.metrics.read_bytes().splitlines(keepends=True)
+            with _writing(self.run_dir.metrics):
+                write_atomically(
+                    self.run_dir.metrics, *(line for line in lines if 0 < _step_of(line) <= self.start_step)
+                )
+
+    async def _read(self, step: int) -> tuple[BatchesBuilt, list[GatheredBatch]]:
+        service, key = self._service, (step, self._ranks, self._rank)
+        built = await service.until(lambda: service.ledger.built.pop(key, None))
+        return built, await gather_batches(service.payloads, built.payload)
+
+    def _save(self, save: Save, draft: Path, final: Path, *, durably: bool) -> None:
+        with _writing(draft):
+            draft.mkdir(parents=True, exist_ok=True)
+            save(draft)
+            if self._rank != 0:
+                return
+            if durably:
+                sync(*draft.rglob("*"), draft, *filter(Path.exists, [self.run_dir.metrics]))
+            move_into_place(draft, final)
+            if durably:
+                sync(final.parent, self.run_dir.path)
+
+    def _publish(self, event: Event) -> None:
+        if self._rank == 0:
+            self._link.call(self._service.log.publish(event))
+
+    async def _finish(self) -> None:
+        service, ledger = self._service, self._service.ledger
+        await service.reach(await service.log.streams.last_sequence())
+
+        def engines_are_current() -> bool:
+            return all(not ledger.wanted or engine.label in (None, ledger.wanted.label) for engine in ledger.engines)
+
+        try:
+            async with asyncio.timeout(self.config.inference.admin_timeout_s):
+                await service.until(engines_are_current, "the engine admin to load the last weights")
+        except TimeoutError:
+            logger.warning("ending the run, though not every engine has loaded the last weights")
+        await service.log.publish(RunFinished(step=self._reported))
+
+
+class _Line(msgspec.Struct):
+    step: int
+
+
+def _step_of(line: bytes) -> int:
+    try:
+        return msgspec.json.decode(line, type=_Line).step
+    except msgspec.DecodeError:
+        return 0
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"cannot write {path}: {error.strerror or error}") from error

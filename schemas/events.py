@@ -1,0 +1,285 @@
+"""Every event of the log.
+
+Recordings outlive code: a field may be added with a default, and none may change its meaning. Events name each other
+by id, never by position in a stream, and name files relative to the run directory.
+"""
+
+import secrets
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar
+
+from msgspec import Meta, Struct, msgpack
+
+from schemas.payload import Count, Payload
+from schemas.routed_experts import MoeLayout
+
+Label = Annotated[str, Meta(pattern=r"\A[0-9]{1,12}-[0-9a-f]{8}\Z")]
+"""One publication of weights: the step, and a random part so that a step trained again has another label."""
+RunPath = Annotated[str, Meta(pattern=r"\A(weights|checkpoints)/[0-9a-z_-]+\Z")]
+
+
+def new_label(step: int) -> str:
+    return f"{step}-{secrets.token_hex(4)}"
+
+
+def label_step(label: str) -> int:
+    return int(label.partition("-")[0])
+
+
+class _Event(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
+    topic: ClassVar[str]
+
+    @property
+    def subject(self) -> str:
+        """Where in the log it goes. Built from constants and integers alone."""
+        return self.topic
+
+
+class ModelAnnounced(_Event, frozen=True, kw_only=True):
+    """What the services without torch need to know of the model. From the trainer."""
+
+    topic = "model"
+    layout: MoeLayout | None
+    vocab_size: int
+    max_positions: int | None
+
+
+class GroupsOpened(_Event, frozen=True, kw_only=True):
+    """A worker takes new groups, or those of a worker that has gone. Chained by compare-and-set."""
+
+    topic = "opened"
+    worker: str
+    """Empty when the groups are released for any worker to take."""
+    groups: list[Count]
+
+
+class Span(Struct, frozen=True, array_like=True):
+    """Tokens `start` to `end`, half-open, were sampled from the weights `label`."""
+
+    start: Count
+    end: Count
+    label: Label
+
+
+class Sample(Struct, frozen=True, array_like=True):
+    """One unbroken token sequence: a prompt, and every turn that extended it."""
+
+    length: Count
+    sampled: list[Span]
+
+
+class Rollout(Struct, frozen=True, array_like=True):
+    reward: float
+    finish_reason: str
+    """Why its last turn ended."""
+    samples: list[Sample]
+
+
+class GroupFinished(_Event, frozen=True, kw_only=True):
+    """The rollouts of one task. The first result of a group in the log is the one that counts.
+
+    The payload's first extent is every sample's tokens (int32), then as many logprobs (float32, zero where a token was
+    not sampled). With routes, each sample then has an extent of `[length - 1, moe_layers, top_k]`. All little-endian.
+    """
+
+    topic = "results"
+    group: Count
+    env: str
+    task: Count
+    """The task's index in its environment."""
+    rollouts: list[Rollout]
+    payload: Payload
+
+    def samples(self) -> Iterator[Sample]:
+        return (sample for rollout in self.rollouts for sample in rollout.samples)
+
+    @property
+    def labels(self) -> set[str]:
+        return {span.label for sample in self.samples() for span in sample.sampled}
+
+
+class GroupDropped(_Event, frozen=True, kw_only=True):
+    """A worker gave a group up."""
+
+    topic = "results"
+    group: Count
+    env: str
+    task: Count
+    reason: str
+    detail: str
+
+
+class Books(Struct, frozen=True, kw_only=True):
+    """The totals after a packer's decision, from which a reader can go on without any earlier one."""
+
+    step: Count = 0
+    opened: Count = 0
+    trained: Count = 0
+    dropped: dict[str, int] = {}
+    pending: list[Count] = []
+
+
+class Drop(Struct, frozen=True, array_like=True):
+    group: Count
+    reason: str
+    detail: str
+
+
+class Taken(Struct, frozen=True, array_like=True):
+    group: Count
+    advantages: list[float]
+    """One for each rollout."""
+
+
+class RankPlan(Struct, frozen=True, kw_only=True):
+    max_tokens: int
+    ranks: list[list[list[Count]]]
+    """For each rank its micro-batches, each a list of indices into the step's samples, in the order of its groups."""
+
+
+class DropsCommitted(_Event, frozen=True, kw_only=True):
+    """A packer drops groups between steps, which frees their slots. On the same chain as `StepCommitted`."""
+
+    topic = "decisions"
+    drops: list[Drop]
+    books: Books
+
+
+class StepCommitted(_Event, frozen=True, kw_only=True):
+    """A step's manifest, and the only commit point. Chained by compare-and-set."""
+
+    topic = "decisions"
+    taken: list[Taken]
+    drops: list[Drop]
+    plan: RankPlan
+    books: Books
+
+    @property
+    def step(self) -> int:
+        return self.books.step
+
+
+class BatchesBuilt(_Event, frozen=True, kw_only=True):
+    """One rank's micro-batches (`schemas.micro_batches`). They can be built again, so they are not recorded."""
+
+    topic = "batches"
+    step: Count
+    ranks: Count
+    rank: Count
+    payload: Payload
+    loss_tokens: Count
+    """Over all ranks, like the rest."""
+    rollouts: Count
+    metrics: dict[str, float]
+
+    @property
+    def subject(self) -> str:
+        return batches_subject(self.ranks, self.rank)
+
+
+def batches_subject(ranks: int, rank: int) -> str:
+    return f"{BatchesBuilt.topic}.{ranks}.{rank}"
+
+
+class StepTrained(_Event, frozen=True, kw_only=True):
+    """A step's metrics. After a crash the steps since the checkpoint appear again, and the later event counts."""
+
+    topic = "trained"
+    step: Count
+    metrics: dict[str, int | float | None]
+
+
+class CheckpointSaved(_Event, frozen=True, kw_only=True):
+    """The checkpoint is complete once the recorder has synced this event, and with it everything before."""
+
+    topic = "checkpoint"
+    step: Count
+    path: RunPath
+
+
+class WeightsPublished(_Event, frozen=True, kw_only=True):
+    """The weights that engines should serve."""
+
+    topic = "control.weights"
+    label: Label
+    path: RunPath | None
+    """None for the model that the run started from."""
+    withdrawn: bool = False
+    """Set by a refill. Weights are not synced to disk, so after a broker is lost the trainer publishes them again."""
+
+    @property
+    def step(self) -> int:
+        return label_step(self.label)
+
+
+class PauseSet(_Event, frozen=True, kw_only=True):
+    """An operator's pause, or its end."""
+
+    topic = "control.pause"
+    paused: bool
+
+
+class RunFinished(_Event, frozen=True, kw_only=True):
+    topic = "control.finished"
+    step: Count
+
+
+class EngineState(Struct, frozen=True):
+    name: str
+    label: Label | None
+    """None while it cannot serve."""
+    paused_s: float = 0
+    """How long it stood paused for the update to `label`."""
+    problem: str | None = None
+
+
+class EnginesReported(_Event, frozen=True, kw_only=True):
+    topic = "engines"
+    engines: list[EngineState]
+
+
+class SetAside(_Event, frozen=True, kw_only=True):
+    """Stands in the place of a message that is no valid event."""
+
+    topic = "set_aside"
+    found_on: str
+    size: int
+    reason: str
+
+
+Decision = DropsCommitted | StepCommitted
+Event = (
+    ModelAnnounced
+    | GroupsOpened
+    | GroupFinished
+    | GroupDropped
+    | DropsCommitted
+    | StepCommitted
+    | BatchesBuilt
+    | StepTrained
+    | CheckpointSaved
+    | WeightsPublished
+    | PauseSet
+    | RunFinished
+    | EnginesReported
+    | SetAside
+)
+
+MAX_EVENT_BYTES = 1_000_000
+"""Leaves room for headers in a stock server's largest message."""
+
+encode_event = msgpack.Encoder().encode
+_decoder: msgpack.Decoder[Any] = msgpack.Decoder(Event)
+
+
+def decode_event(subject: str, data: bytes) -> Event:
+    """Never raises: what cannot be read comes back as `SetAside`."""
+    if len(data) > MAX_EVENT_BYTES:
+        return SetAside(found_on=subject, size=len(data), reason=f"larger than {MAX_EVENT_BYTES} bytes")
+    try:
+        event: Event = _decoder.decode(data)
+    except (ValueError, RecursionError) as error:
+        return SetAside(found_on=subject, size=len(data), reason=str(error)[:500])
+    if event.subject != subject:
+        return SetAside(found_on=subject, size=len(data), reason=f"{type(event).__name__} belongs on {event.subject}")
+    return event

@@ -1,0 +1,50 @@
+"""How an event names bulk bytes."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+Count = Annotated[int, Meta(ge=0)]
+PayloadName = Annotated[str, Meta(pattern=r"\A(groups|batches)/[0-9]{1,12}/[0-9a-f]{32}\Z")]
+"""Kind, bucket and checksum. It is also a path under `payloads/`, and the pattern keeps it there."""
+
+GROUPS_PER_BUCKET = 64
+
+
+class Extent(Struct, frozen=True, array_like=True):
+    """A range of a payload that is read and checked by itself."""
+
+    offset: Count
+    size: Count
+    checksum: int
+    """XXH3, 64 bits."""
+
+
+class Payload(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Bytes that are `inline`, in chunks `on_bus`, or else in the run directory's file of this name."""
+
+    name: PayloadName
+    extents: list[Extent]
+    inline: bytes | None = None
+    on_bus: bool = False
+
+    @property
+    def size(self) -> int:
+        return sum(extent.size for extent in self.extents)
+
+    def part(self, index: int) -> "Payload":
+        """One extent, as a payload that can be named in another event."""
+        extent = self.extents[index]
+        if self.inline is None:
+            return Payload(name=self.name, extents=[extent], on_bus=self.on_bus)
+        inline = self.inline[extent.offset : extent.offset + extent.size]
+        return Payload(name=self.name, extents=[Extent(0, extent.size, extent.checksum)], inline=inline)
+
+
+def group_bucket(group: int) -> str:
+    """Payloads are deleted a bucket at a time, which also takes those that a crash left without an event."""
+    return f"groups/{group // GROUPS_PER_BUCKET:06}"
+
+
+def batch_bucket(step: int) -> str:
+    return f"batches/{step:06}"
