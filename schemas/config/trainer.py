@@ -25,7 +25,7 @@ class TrainerConfig(Section):
     """Trainer processes, over all nodes."""
     replay_routes: bool = True
     """Run each token through the experts that the engine used."""
-    train_only: list[str] = []
+    train_only: tuple[str, ...] = ()
     """Shell-style patterns of the parameter names to train, such as `*.self_attn.*`. Empty, every parameter is trained."""
     activation_checkpointing: bool = False
     """Compute each layer again in the backward pass instead of keeping its activations."""

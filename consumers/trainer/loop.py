@@ -1,0 +1,31 @@
+"""The trainer from start to end: what happens, and in which order."""
+
+from functools import partial
+
+from consumers.trainer.checkpoint import load_checkpoint, save_checkpoint
+from consumers.trainer.export import Exporter
+from consumers.trainer.learner import Learner
+from consumers.trainer.model import load_model, load_tokenizer
+from consumers.trainer.session import TrainerSession
+from schemas.config.run import RunConfig
+from schemas.moe_blocks import moe_layout
+
+
+def train(config: RunConfig, session: TrainerSession) -> None:
+    model = load_model(config)
+    learner = Learner(model, config)
+    exporter = Exporter(model, load_tokenizer(config.model))
+    if session.checkpoint_path is not None:
+        load_checkpoint(learner.optimizer, session.start_step, session.checkpoint_path)
+
+    text = model.config.get_text_config()
+    max_positions = getattr(text, "max_position_embeddings", None)
+    session.announce_model(moe_layout(model), vocab_size=text.vocab_size, max_positions=max_positions)
+    is_base_model = session.start_step == 0 and not config.model.random_init
+    session.publish_weights(session.start_step, None if is_base_model else exporter.save)
+
+    for step in session.steps():
+        session.report(step, learner.train_on(step))
+        session.publish_weights(step.number, exporter.save)
+        if session.checkpoint_due(step.number):
+            session.save_checkpoint(step.number, partial(save_checkpoint, learner.optimizer, step.number))

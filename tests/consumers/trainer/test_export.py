@@ -1,0 +1,27 @@
+import pytest
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from consumers.trainer.export import Exporter
+from consumers.trainer.learner import Learner
+from consumers.trainer.model import load_model, load_tokenizer
+from tests.consumers.trainer.training import assert_identical, numbered_step, run_config
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_each_export_loads_as_the_model_of_its_step_and_uses_the_hubs_names(tmp_path, dtype):
+    config = run_config(dtype=dtype)
+    model, tokenizer = load_model(config), load_tokenizer(config.model)
+    learner, exporter = Learner(model, config), Exporter(model, tokenizer)
+
+    for number in (1, 2):
+        learner.train_on(numbered_step(number))
+        directory = tmp_path / str(number)
+        directory.mkdir()
+        exporter.save(directory)
+
+        assert_identical(AutoModelForCausalLM.from_pretrained(directory).state_dict(), model.state_dict())
+
+    assert "model.layers.1.mlp.experts.7.gate_proj.weight" in load_file(directory / "model.safetensors")
+    exported = AutoTokenizer.from_pretrained(directory)
+    assert (exported.get_vocab(), exported.chat_template) == (tokenizer.get_vocab(), tokenizer.chat_template)
