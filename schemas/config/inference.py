@@ -19,9 +19,9 @@ class VllmRouterConfig(Section):
     type: Literal["vllm-router"] = "vllm-router"
     """Which router stands in front of the engines."""
     policy: Literal[
-        "consistent_hash", "sticky_least_loaded", "cache_aware", "power_of_two", "round_robin", "random"
-    ] = "consistent_hash"
-    """How it picks an engine. `consistent_hash` and `sticky_least_loaded` keep a group on one engine, and so on one prefix cache."""
+        "sticky_least_loaded", "consistent_hash", "cache_aware", "power_of_two", "round_robin", "random"
+    ] = "sticky_least_loaded"
+    """How it picks an engine. The default deals groups out evenly and keeps each on one engine, and so on one prefix cache."""
 
 
 def _router_kind(value: Any) -> str:

@@ -1,0 +1,120 @@
+"""The `rollbus` command. Each command imports what it needs when it runs, so that `--help` is instant."""
+
+import json
+import secrets
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from schemas.errors import RollbusError
+
+_RUNS = Path("runs")
+_FREE_PORTS = ("inference.server.port=0", "inference.backend_port=0")
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        """End with one message and no traceback on any error of ours."""
+        try:
+            return super().invoke(ctx)
+        except (click.exceptions.Exit, click.ClickException):
+            raise
+        except Exception as raised:
+            from deploy.failures import exit_code
+            from deploy.wording import printable
+
+            error = raised
+            while isinstance(error, ExceptionGroup):
+                error = error.exceptions[0]
+            if not isinstance(error, RollbusError):
+                raise
+            click.echo(f"error: {printable(str(error))}", err=True)
+            sys.exit(exit_code(error))
+
+
+_config_argument = click.argument("config_path", metavar="CONFIG", type=click.Path(path_type=Path))
+_directory_argument = click.argument("directory", metavar="DIR", type=click.Path(path_type=Path))
+
+
+def _launch_options(command: Callable[..., None]) -> Callable[..., None]:
+    out = click.option(
+        "--out",
+        metavar="DIR",
+        type=click.Path(file_okay=False, path_type=Path),
+        help="The run directory. By default, a new one under runs/.",
+    )
+    overrides = click.option(
+        "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a config key. Repeatable."
+    )
+    return out(overrides(command))
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="rollbus")
+def main() -> None:
+    """Asynchronous reinforcement learning for mixture-of-experts language models."""
+
+
+@main.command()
+@_launch_options
+def demo(out: Path | None, overrides: Sequence[str]) -> None:
+    """Train a tiny model from reward alone.
+
+    A randomly initialised mixture of experts learns to reverse digits. It needs no GPU and no download, and takes
+    free ports.
+    """
+    from schemas.config.run import demo_config_path
+
+    _launch(demo_config_path(), out, [*_FREE_PORTS, *overrides], training=True)
+
+
+@main.command()
+@_config_argument
+@_launch_options
+def run(config_path: Path, out: Path | None, overrides: Sequence[str]) -> None:
+    """Train on this machine.
+
+    Starts the broker, the engines, the router and every service for the TOML file CONFIG, restarts what dies, and
+    exits 0 after max_steps. An existing run directory is resumed. Each process logs to DIR/logs.
+    """
+    _launch(config_path, out, overrides, training=True)
+
+
+@main.command()
+@_config_argument
+@_launch_options
+def inference(config_path: Path, out: Path | None, overrides: Sequence[str]) -> None:
+    """Serve a model without training it.
+
+    Starts the engines and the router for the TOML file CONFIG, prints the one URL, and serves until Ctrl-C or SIGTERM.
+    """
+    _launch(config_path, out, overrides, training=False)
+
+
+@main.command()
+@_directory_argument
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def status(directory: Path, as_json: bool) -> None:
+    """Show how far a run is, and who waits for what."""
+    import msgspec
+
+    from deploy.status import read_status
+    from deploy.wording import printable, status_lines
+    from schemas.run_dir import RunDir
+
+    state = read_status(RunDir(directory))
+    click.echo(json.dumps(msgspec.to_builtins(state)) if as_json else printable("\n".join(status_lines(state))))
+
+
+def _launch(config_path: Path, out: Path | None, overrides: Sequence[str], *, training: bool) -> None:
+    from deploy.launcher import launch
+    from schemas.config.loading import load_config
+    from schemas.run_dir import RunDir
+
+    config = load_config(config_path, overrides)
+    out = out or _RUNS / f"{config_path.stem}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+    sys.exit(launch(config, RunDir(out), training=training))

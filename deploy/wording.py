@@ -1,0 +1,78 @@
+"""A run's state as plain lines of text."""
+
+from collections.abc import Iterator
+from datetime import timedelta
+
+from deploy.status import Status
+from schemas.live import Progress
+from schemas.run_dir import RunDir
+
+_METRICS = (
+    ("reward", "reward_mean", ".3f"),
+    ("loss", "loss", ".4f"),
+    ("KL", "mismatch_kl", ".2g"),
+    ("lag", "policy_lag", ".1f"),
+)
+
+
+def printable(text: str) -> str:
+    """Text from logs, models and users, with whatever a terminal would act on spelt out."""
+    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
+
+
+def duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+def step_line(progress: Progress) -> str:
+    parts = [f"step {progress.step}/{progress.max_steps}"]
+    parts += [
+        f"{word} {value:{form}}" for word, key, form in _METRICS if (value := progress.metrics.get(key)) is not None
+    ]
+    if progress.tokens_per_s is not None:
+        parts.append(f"{progress.tokens_per_s:,.0f} tokens/s")
+    if progress.seconds_left is not None and progress.step < progress.max_steps:
+        parts.append(f"{duration(progress.seconds_left)} left")
+    if dropped := sum(progress.dropped.values()):
+        parts.append(f"{dropped} dropped")
+    return "  ".join([*parts, "paused"] if progress.paused else parts)
+
+
+def detail_lines(progress: Progress) -> Iterator[str]:
+    yield _groups_line(progress)
+    serving: dict[str | None, list[str]] = {}
+    for engine in progress.engines:
+        serving.setdefault(engine.label, []).append(engine.name)
+    for label, names in serving.items():
+        yield f"{', '.join(names)}: serving {label or 'nothing'}"
+
+
+def waiting_lines(waiting: dict[str, str]) -> list[str]:
+    return [f"{name}: waiting for {what}" for name, what in waiting.items()]
+
+
+def status_lines(status: Status) -> Iterator[str]:
+    yield ("running" + (f" at {status.url}" if status.url else "")) if status.running else "not running"
+    if status.progress:
+        yield step_line(status.progress)
+        yield from detail_lines(status.progress)
+    for entry in status.processes:
+        note = f"waiting for {status.waiting[entry.name]}" if entry.name in status.waiting else entry.url or ""
+        yield f"  {entry.name:<16} pid {entry.pid:<8} {note}".rstrip()
+
+
+def closing_lines(run_dir: RunDir, progress: Progress | None, seconds: float) -> Iterator[str]:
+    if progress:
+        yield step_line(progress)
+        yield _groups_line(progress)
+    yield f"finished in {duration(seconds)}"
+    yield f"run directory: {run_dir.path}"
+    labels = {engine.label for engine in progress.engines} if progress else set()
+    if len(labels) == 1 and (label := labels.pop()):
+        yield f"final weights: {run_dir.weights / label}"
+
+
+def _groups_line(progress: Progress) -> str:
+    reasons = ", ".join(f"{reason} {count}" for reason, count in sorted(progress.dropped.items()))
+    line = f"groups: {progress.opened} opened, {progress.pending} pending, {sum(progress.dropped.values())} dropped"
+    return f"{line} ({reasons})" if reasons else line
