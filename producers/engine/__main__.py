@@ -1,0 +1,53 @@
+"""`python -m producers.engine`: a transformers model behind vLLM's HTTP API."""
+
+import socket
+
+import click
+
+from schemas.config.options import service_command
+from schemas.config.run import RunConfig
+from schemas.errors import ConfigError
+from schemas.live import EngineRole
+from schemas.run_dir import RunDir
+
+
+@service_command
+@click.option("--rank", type=click.IntRange(min=0), default=0, help="This engine's rank on its node.")
+@click.option("--host", help="The address to bind.  [default: inference.server.host]")
+@click.option("--port", type=click.IntRange(0, 65535), help="[default: inference.backend_port plus the rank]")
+@click.option(
+    "--role",
+    type=click.Choice(["both", "prefill", "decode"]),
+    default="both",
+    show_default=True,
+    help="Which legs of a disaggregated request it takes.",
+)
+@click.option(
+    "--gated/--no-gated", default=True, show_default=True, help="Refuse to generate until weights are labelled."
+)
+def main(
+    config: RunConfig, run_dir: RunDir, rank: int, host: str | None, port: int | None, role: EngineRole, gated: bool
+) -> None:
+    """Serve the model behind vLLM's HTTP API."""
+    if port is None:
+        port = config.inference.backend_port and config.inference.backend_port + rank
+    with _bind(host or config.inference.server.host, port) as listener:
+        # Importing torch takes seconds, which a mistake in the config or a busy port should not cost.
+        from producers.engine.server import serve
+
+        serve(config, listener, credential=run_dir.credential, role=role, gated=gated)
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """Bound but not listening, so that connections are refused until the model has loaded."""
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((host, port))
+    except (OSError, OverflowError) as error:
+        raise ConfigError(f"the engine cannot listen on {host}:{port}: {error}") from None
+    return listener
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+"""The two kinds of forward pass, prefill and decode, over any causal language model."""
+
+import inspect
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from transformers import Cache, PreTrainedModel
+
+from producers.engine.kv_cache import KvCache
+from schemas.moe_blocks import capture_routes, moe_layout
+
+
+class Forward(NamedTuple):
+    logits: torch.Tensor
+    """`[rows, vocabulary]`, after each row's last token."""
+    routes: np.ndarray | None
+    """`[rows, tokens, moe_layers, top_k]`, padded on the left as the tokens were. None for a dense model."""
+    cache: KvCache | None
+
+
+class CausalModel:
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._model = model
+        self._accepts = set(inspect.signature(model.forward).parameters)
+        self._cache_name = "cache_params" if "cache_params" in self._accepts else "past_key_values"
+        self.device = model.device
+        self.layout = moe_layout(model)
+        self._hooks = ExitStack()  # Open for as long as the model serves.
+        self._capture = self._hooks.enter_context(capture_routes(model)) if self.layout else None
+        with torch.inference_mode():
+            self._specimen = self.prefill([[0, 0]]).cache
+        self.has_cache = self._specimen is not None
+        self.joins = self._specimen is not None and self._specimen.joinable and "position_ids" in self._accepts
+        """Whether rows of different lengths can be decoded together."""
+        self.pads_prompts = self.joins and self._specimen is not None and not self._specimen.recurrent
+        """Whether they can be prefilled together too. Padding would leak into a recurrent state."""
+
+    def prefill(self, prompts: list[list[int]]) -> Forward:
+        lengths = np.array([len(prompt) for prompt in prompts])
+        tokens = np.zeros((len(prompts), lengths.max()), dtype=np.int64)
+        for row, prompt in zip(tokens, prompts, strict=True):
+            row[-len(prompt) :] = prompt
+        return self._run(tokens, lengths, None)
+
+    def decode(self, tokens: list[int], cache: KvCache) -> Forward:
+        return self._run(np.array(tokens)[:, None], cache.lengths + 1, cache.state)
+
+    def read_cache(self, data: bytes) -> tuple[KvCache, torch.Tensor]:
+        assert self._specimen is not None
+        return self._specimen.from_bytes(data, self.device)
+
+    def _run(self, tokens: np.ndarray, lengths: np.ndarray, state: Any) -> Forward:
+        """`lengths` counts each row's tokens so far, these included."""
+        width, new = int(lengths.max()), tokens.shape[1]
+        inputs: dict[str, Any] = {"input_ids": self._tensor(tokens), "use_cache": True}
+        if state is not None:
+            inputs[self._cache_name] = state
+        if lengths.min() < width:
+            inputs["attention_mask"] = self._tensor((np.arange(width) >= width - lengths[:, None]).astype(np.int64))
+        if "position_ids" in self._accepts:
+            inputs["position_ids"] = self._tensor(np.maximum(lengths[:, None] + np.arange(-new, 0), 0))
+        if "logits_to_keep" in self._accepts:
+            inputs["logits_to_keep"] = 1
+        output = self._model(**inputs)
+        state = output.get(self._cache_name)
+        cache = KvCache(state, lengths) if isinstance(state, Cache) else None
+        return Forward(output.logits[:, -1], self._routes(*tokens.shape), cache)
+
+    def _routes(self, rows: int, tokens: int) -> np.ndarray | None:
+        if self._capture is None or self.layout is None:
+            return None
+        routes: np.ndarray = self._capture.take().cpu().numpy().astype(self.layout.dtype)
+        return routes.reshape(rows, tokens, *routes.shape[1:])
+
+    def _tensor(self, array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array).to(self.device)

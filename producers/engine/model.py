@@ -1,0 +1,59 @@
+"""Loading a model and its tokenizer, and what the engine needs to know of them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import cast
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+
+from schemas.config.run import ModelConfig
+from schemas.errors import ConfigError, ModelError
+
+
+def load_model(config: ModelConfig, seed: int) -> PreTrainedModel:
+    transformers.logging.disable_progress_bar()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    dtype = getattr(torch, config.dtype)
+    with _reading(f"the model {config.name}"):
+        if config.random_init:
+            torch.manual_seed(seed)
+            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(config.source), dtype=dtype).to(device)
+        else:
+            model, report = AutoModelForCausalLM.from_pretrained(
+                config.source, dtype=dtype, device_map=device, output_loading_info=True
+            )
+            if report["missing_keys"]:
+                raise ValueError(f"its weights lack {min(report['missing_keys'])}")
+    return cast(PreTrainedModel, model.eval().requires_grad_(False))
+
+
+def load_tokenizer(config: ModelConfig) -> PreTrainedTokenizerBase:
+    with _reading(f"the tokenizer of {config.name}"):
+        return cast(PreTrainedTokenizerBase, AutoTokenizer.from_pretrained(config.source))
+
+
+def context_length(model: PreTrainedModel, configured: int | None) -> int:
+    own: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if configured and own and configured > own:
+        raise ConfigError(f"inference.max_model_len is {configured}, but the model's own limit is {own}")
+    if length := configured or own:
+        return length
+    raise ConfigError("the model states no limit of length, so set inference.max_model_len")
+
+
+def end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
+    """As in vLLM: the tokenizer's end-of-sequence token and those of the generation config."""
+    listed = model.generation_config.eos_token_id
+    ids = [tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
+    return frozenset(token for token in ids if isinstance(token, int))
+
+
+@contextmanager
+def _reading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # transformers, the hub and safetensors share no base class.
+        cause = str(error).strip().partition("\n")[0]
+        raise ModelError(f"cannot read {what}: {cause}") from error

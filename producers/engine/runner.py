@@ -1,0 +1,163 @@
+"""Continuous batching: each step feeds every running sequence one token, and prefills those that join.
+
+Everything here runs on the decode thread.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from transformers import PreTrainedModel
+
+from producers.engine.forward import CausalModel
+from producers.engine.generation import Generation, Prefilled, Sequence
+from producers.engine.kv_cache import KvCache, join
+from producers.engine.sampling import sample
+from producers.engine.weights import WeightLoader
+
+PREFILL_TOKENS = 8192
+"""In one forward pass, padding included, unless a single prompt is longer."""
+_PREFILL_PADDING = 256
+_DECODE_PADDING = 4096
+"""Tokens of padding that cost less than another forward pass would."""
+
+
+@dataclass
+class _Batch:
+    """Row `i` of the cache holds all of sequence `i` but its last token."""
+
+    sequences: list[Sequence]
+    cache: KvCache
+
+
+@dataclass
+class _Prefix:
+    """Tokens to prefill, and the sequences that go on from them."""
+
+    generation: Generation
+    tokens: list[int]
+    sequences: list[Sequence]
+
+
+class Runner:
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model = CausalModel(model)
+        self._loader = WeightLoader(model)
+        self._batches: list[_Batch] = []
+
+    @torch.inference_mode()
+    def step(self, running: list[Generation], version: str) -> None:
+        """Add one token to each unfinished sequence of `running`."""
+        self._regroup()
+        cached = {sequence for batch in self._batches for sequence in batch.sequences}
+        for batch in self._batches:
+            self._decode(batch, version)
+        prefixes = [prefix for generation in running for prefix in _prefixes(generation, cached)]
+        self._import([prefix for prefix in prefixes if prefix.generation.imported], version)
+        for group in self._prefill_groups([prefix for prefix in prefixes if not _is_imported(prefix)]):
+            self._prefill(group, version)
+
+    def clear_cache(self) -> None:
+        """Running sequences are prefilled again at the next step."""
+        self._batches = []
+
+    def load_weights(self, directory: Path) -> None:
+        self._loader.load(directory)
+
+    def _regroup(self) -> None:
+        """Let finished sequences go, and join batches unless that makes them mostly padding."""
+        groups: list[list[_Batch]] = []
+        for batch in sorted(filter(None, map(_unfinished, self._batches)), key=lambda batch: -batch.cache.width):
+            if groups and self.model.joins and _worth_joining([each.cache for each in (*groups[-1], batch)]):
+                groups[-1].append(batch)
+            else:
+                groups.append([batch])
+        self._batches = [
+            _Batch([each for batch in group for each in batch.sequences], join([batch.cache for batch in group]))
+            for group in groups
+        ]
+
+    def _decode(self, batch: _Batch, version: str) -> None:
+        logits, routes, cache = self.model.decode([sequence.tokens[-1] for sequence in batch.sequences], batch.cache)
+        assert cache is not None
+        batch.cache = cache
+        if routes is not None:
+            for sequence, row in zip(batch.sequences, routes, strict=True):
+                sequence.routes += row.tobytes()
+        sample(logits, batch.sequences, version)
+
+    def _prefill_groups(self, prefixes: list[_Prefix]) -> Iterator[list[_Prefix]]:
+        group: list[_Prefix] = []
+        padding = 0
+        allowed = _PREFILL_PADDING if self.model.pads_prompts else 0
+        for prefix in sorted(prefixes, key=lambda prefix: -len(prefix.tokens)):
+            if group:
+                width = len(group[0].tokens)
+                padding += width - len(prefix.tokens)
+                if padding > allowed or width * (len(group) + 1) > PREFILL_TOKENS:
+                    yield group
+                    group, padding = [], 0
+            group.append(prefix)
+        if group:
+            yield group
+
+    def _prefill(self, group: list[_Prefix], version: str) -> None:
+        logits, routes, cache = self.model.prefill([prefix.tokens for prefix in group])
+        for row, prefix in enumerate(group):
+            generation, first = prefix.generation, prefix.sequences[0]
+            if routes is not None and first.tokens:
+                # Computed again. Earlier rows stay those that went with the logprobs already drawn.
+                first.routes += routes[row, -1].tobytes()
+            elif routes is not None:
+                generation.prompt_routes = routes[row, -len(prefix.tokens) :][generation.routes_start :].tobytes()
+            if generation.exports_cache and cache is not None and not first.tokens:
+                generation.exported = Prefilled(cache.select([row]).to_bytes(logits[row : row + 1]), version)
+        self._branch(group, logits, cache, version)
+
+    def _import(self, prefixes: list[_Prefix], version: str) -> None:
+        """Start from caches that a prefill engine computed, if it had the weights that this engine has now."""
+        for prefix in prefixes:
+            generation = prefix.generation
+            imported, generation.imported = generation.imported, None
+            if imported and imported.version == version:
+                cache, logits = self.model.read_cache(imported.data)
+                generation.used_import = True
+                self._branch([prefix], logits, cache, version)
+
+    def _branch(self, group: list[_Prefix], logits: torch.Tensor, cache: KvCache | None, version: str) -> None:
+        """Sample each sequence's next token from its prefix's row, and give those that go on a copy of that row."""
+        sequences = [sequence for prefix in group for sequence in prefix.sequences]
+        rows = [row for row, prefix in enumerate(group) for _ in prefix.sequences]
+        sample(logits[rows], sequences, version)
+        going_on = [index for index, sequence in enumerate(sequences) if not sequence.finish_reason]
+        if going_on and cache is not None:
+            self._batches.append(_Batch([sequences[i] for i in going_on], cache.select([rows[i] for i in going_on])))
+
+
+def _prefixes(generation: Generation, cached: set[Sequence]) -> list[_Prefix]:
+    """What must be prefilled: one prompt for all of a new request's choices, or each choice whose cache was cleared."""
+    if not generation.sequences[0].tokens:
+        return [_Prefix(generation, generation.prompt, generation.sequences)]
+    return [
+        _Prefix(generation, generation.prompt + sequence.tokens, [sequence])
+        for sequence in generation.sequences
+        if not sequence.finish_reason and sequence not in cached
+    ]
+
+
+def _is_imported(prefix: _Prefix) -> bool:
+    return prefix.generation.used_import and prefix.tokens is prefix.generation.prompt
+
+
+def _unfinished(batch: _Batch) -> _Batch | None:
+    rows = [row for row, sequence in enumerate(batch.sequences) if not sequence.finish_reason]
+    if len(rows) == len(batch.sequences):
+        return batch
+    return _Batch([batch.sequences[row] for row in rows], batch.cache.select(rows)) if rows else None
+
+
+def _worth_joining(caches: list[KvCache]) -> bool:
+    """The first is the widest."""
+    tokens = sum(int(cache.lengths.sum()) for cache in caches)
+    return caches[0].width * sum(len(cache.lengths) for cache in caches) <= 2 * tokens + _DECODE_PADDING

@@ -1,0 +1,95 @@
+"""Sampling one token for each sequence of a batch, all at once."""
+
+import math
+
+import numpy as np
+import torch
+
+from producers.engine.generation import Sequence
+
+
+def sample(logits: torch.Tensor, sequences: list[Sequence], version: str) -> None:
+    """Extend each sequence by a token drawn from its row of `logits`, and end those that are complete.
+
+    Logprobs are those of the distribution sampled from, after temperature, top-k and top-p.
+    """
+    logprobs = _process(logits, sequences).log_softmax(-1)
+    tokens = _draw(logprobs, sequences)
+    chosen = logprobs.gather(-1, tokens)
+    ranks = (logprobs >= chosen).sum(-1)
+    _record_likeliest(logprobs, sequences)
+    for sequence, token, logprob, rank in zip(
+        sequences, tokens[:, 0].tolist(), chosen[:, 0].tolist(), ranks.tolist(), strict=True
+    ):
+        if not sequence.versions or sequence.versions[-1][0] != version:
+            sequence.versions.append((version, len(sequence.tokens)))
+        sequence.tokens.append(token)
+        sequence.logprobs.append(logprob)
+        sequence.ranks.append(rank)
+        if not math.isfinite(logprob):
+            sequence.finish_reason = "error"
+        elif token in sequence.sampling.stop_tokens:
+            sequence.finish_reason = "stop"
+        elif len(sequence.tokens) == sequence.sampling.max_tokens:
+            sequence.finish_reason = "length"
+
+
+def _process(logits: torch.Tensor, sequences: list[Sequence]) -> torch.Tensor:
+    settings = [sequence.sampling for sequence in sequences]
+    logits = (
+        logits.float() / logits.new_tensor([each.temperature or 1.0 for each in settings], dtype=torch.float32)[:, None]
+    )
+    too_early = [
+        (row, token)
+        for row, sequence in enumerate(sequences)
+        if len(sequence.tokens) < sequence.sampling.min_tokens
+        for token in sequence.sampling.stop_tokens
+    ]
+    if too_early:
+        logits[tuple(torch.tensor(too_early, device=logits.device).T)] = -math.inf
+    if rows := [row for row, each in enumerate(settings) if each.top_k or each.top_p < 1]:
+        top_k = torch.tensor([settings[row].top_k or logits.shape[-1] for row in rows], device=logits.device)
+        logits[rows] = _truncate(logits[rows], top_k, logits.new_tensor([settings[row].top_p for row in rows]))
+    return logits
+
+
+def _truncate(logits: torch.Tensor, top_k: torch.Tensor, top_p: torch.Tensor) -> torch.Tensor:
+    """Keep the `top_k` likeliest, and of those the fewest that hold `top_p` of their mass."""
+    ordered, order = logits.topk(int(top_k.max()))
+    ordered.masked_fill_(torch.arange(ordered.shape[-1], device=logits.device) >= top_k[:, None], -math.inf)
+    mass_from_here = ordered.softmax(-1).flip(-1).cumsum(-1).flip(-1)
+    ordered[:, 1:].masked_fill_(mass_from_here[:, 1:] <= 1 - top_p[:, None], -math.inf)
+    return torch.full_like(logits, -math.inf).scatter_(-1, order, ordered)
+
+
+def _draw(logprobs: torch.Tensor, sequences: list[Sequence]) -> torch.Tensor:
+    """`[batch, 1]`. Inverting the cumulative distribution takes one random number a row, not one a token."""
+    greedy = [sequence.sampling.temperature == 0 for sequence in sequences]
+    if all(greedy):
+        return logprobs.argmax(-1, keepdim=True)
+    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
+    points = torch.from_numpy(_uniform(sequences)).to(logprobs.device)[:, None] * cumulative[:, -1:]
+    tokens = torch.searchsorted(cumulative, points, right=True).clamp_(max=logprobs.shape[-1] - 1)
+    if any(greedy):
+        tokens[greedy] = logprobs[greedy].argmax(-1, keepdim=True)
+    return tokens
+
+
+def _uniform(sequences: list[Sequence]) -> np.ndarray:
+    """A hash of seed, choice and position, so that a request's draws do not depend on what shares its batch."""
+    keys = np.array([(each.sampling.seed, each.index, len(each.tokens)) for each in sequences], dtype=np.uint64)
+    state = np.zeros(len(sequences), dtype=np.uint64)
+    for key in keys.T:  # A round of SplitMix64 for each part.
+        state += key + np.uint64(0x9E3779B97F4A7C15)
+        state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        state ^= state >> np.uint64(31)
+    return (state >> np.uint64(11)) * 2.0**-53
+
+
+def _record_likeliest(logprobs: torch.Tensor, sequences: list[Sequence]) -> None:
+    if most := max(sequence.sampling.logprobs or 0 for sequence in sequences):
+        values, tokens = logprobs.topk(min(most, logprobs.shape[-1]))
+        for sequence, row_tokens, row_values in zip(sequences, tokens.tolist(), values.tolist(), strict=True):
+            if wanted := sequence.sampling.logprobs:
+                sequence.likeliest.append(list(zip(row_tokens[:wanted], row_values, strict=False)))

@@ -1,0 +1,211 @@
+"""A request's way through the engine, whichever endpoint it came to: check it, queue it, follow it."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from producers.engine.generation import Generation, Sampling, Sequence
+from producers.engine.kv_transfer import KvTransfer
+from producers.engine.model import context_length, end_tokens
+from producers.engine.protocol import MAX_LOGPROBS, Envelope, SamplingParams
+from producers.engine.scheduler import Scheduler
+from producers.vllm.asgi import HttpError, Receive, Scope, Send
+from producers.vllm.route_relay import RECOMPUTED
+from schemas.config.run import RunConfig
+
+Json = dict[str, Any]
+
+_MIN_TEMPERATURE = 0.01
+"""vLLM raises a smaller one to this, since dividing by it can overflow."""
+
+
+class Service:
+    def __init__(
+        self,
+        config: RunConfig,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        scheduler: Scheduler,
+        transfer: KvTransfer,
+    ) -> None:
+        self.model_name = config.model.name
+        self.max_model_len = context_length(model, config.inference.max_model_len)
+        self.tokenizer = tokenizer
+        self.scheduler = scheduler
+        self.transfer = transfer
+        self.layout = scheduler.runner.model.layout
+        self._vocabulary: int = model.config.get_text_config().vocab_size
+        self._end_tokens = frozenset(token for token in end_tokens(model, tokenizer) if token < self._vocabulary)
+
+    async def start(
+        self, request: Request, envelope: Envelope, prompt: list[int], params: SamplingParams, id_prefix: str
+    ) -> Generation:
+        if envelope.model not in (None, "", self.model_name):
+            raise HttpError(
+                404, f"The model `{envelope.model}` does not exist. Valid aliases: {self.model_name}.", "model"
+            )
+        self._check_prompt(prompt)
+        start = params.routed_experts_prompt_start or 0
+        if not 0 <= start <= len(prompt):
+            raise _invalid("routed_experts_prompt_start", f"between 0 and the prompt length ({len(prompt)})", start)
+        name = request.headers.get("x-request-id") or envelope.request_id or secrets.token_hex(8)
+        generation = Generation(id_prefix + name, prompt, self._sampling(params, len(prompt)), start)
+        generation.streams = bool(envelope.stream)
+        if leg := envelope.kv_transfer_params:
+            self.transfer.require_role(leg)
+            generation.exports_cache = leg.do_remote_decode
+            if leg.do_remote_prefill:
+                self.scheduler.require_accepting()
+                generation.imported = await self.transfer.pull(leg, prompt)
+                if self.layout and start < len(prompt):
+                    generation.imported = None  # Rows of the prompt are wanted, and only computing it gives them.
+                generation.routes_start = max(0, start if leg.asked_prompt_start is None else leg.asked_prompt_start)
+        self.scheduler.submit(generation)
+        return generation
+
+    async def finish(self, request: Request, generation: Generation) -> None:
+        """Wait for the end. A client that goes away aborts its request."""
+        disconnect = asyncio.ensure_future(request.receive())
+        disconnect.add_done_callback(lambda _: self.scheduler.abandon(generation))
+        try:
+            await generation.changed.wait()
+        finally:
+            disconnect.cancel()
+        _require_no_error(generation.sequences)
+
+    def stream(
+        self, generation: Generation, chunk: Callable[[Sequence, int, int, bool], Json], last: Callable[[], Json] | None
+    ) -> Response:
+        """Server-sent events: `chunk(sequence, start, end, finished)` for each run of new tokens, and then `last()`."""
+
+        async def events() -> AsyncIterator[bytes]:
+            try:
+                async for sequence, start, end, finished in _follow(generation):
+                    yield _event(chunk(sequence, start, end, finished))
+                if last:
+                    yield _event(last())
+            except HttpError as error:
+                yield b"data: " + error.body + b"\n\n"
+            yield b"data: [DONE]\n\n"
+
+        return _EventStream(events(), lambda: self.scheduler.abandon(generation))
+
+    def transfer_params(self, request: Request, envelope: Envelope, generation: Generation) -> Json | None:
+        """The reply's `kv_transfer_params`."""
+        if generation.exported:
+            # The address at which the router reached this engine, which unlike the bound one is never a wildcard.
+            return self.transfer.offer(generation.exported, generation.prompt, *request.scope["server"])
+        if envelope.kv_transfer_params and envelope.kv_transfer_params.do_remote_prefill and not generation.used_import:
+            return {RECOMPUTED: True}
+        return None
+
+    def _check_prompt(self, prompt: list[int]) -> None:
+        if not 0 < len(prompt) < self.max_model_len:
+            raise _invalid("token_ids", f"1 to {self.max_model_len - 1} tokens, for the model's length", len(prompt))
+        self._check_tokens(prompt)
+
+    def _check_tokens(self, tokens: list[int]) -> None:
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token < self._vocabulary:
+                raise HttpError(400, f"Token id {token} is out of vocabulary")
+
+    def _sampling(self, params: SamplingParams, prompt_length: int) -> Sampling:
+        _check_ranges(params, self.scheduler.max_num_seqs)
+        self._check_tokens(params.stop_token_ids or [])
+        room = self.max_model_len - prompt_length
+        greedy = params.temperature == 0
+        return Sampling(
+            n=params.n or 1,
+            seed=secrets.randbits(64) if params.seed in (None, -1) else (params.seed or 0) % 2**64,
+            temperature=0 if greedy else max(params.temperature or 1.0, _MIN_TEMPERATURE),
+            top_p=1.0 if greedy else params.top_p or 1.0,
+            top_k=0 if greedy else min(max(params.top_k or 0, 0), self._vocabulary),
+            max_tokens=min(params.max_tokens or room, room),
+            min_tokens=params.min_tokens or 0,
+            stop_tokens=frozenset(params.stop_token_ids or ())
+            | (frozenset() if params.ignore_eos else self._end_tokens),
+            logprobs=params.logprobs,
+        )
+
+    def stop_reason(self, sequence: Sequence) -> int | None:
+        """As in vLLM: the token that stopped it, unless that is the tokenizer's own end of sequence."""
+        if sequence.finish_reason != "stop" or sequence.tokens[-1] == self.tokenizer.eos_token_id:
+            return None
+        return sequence.tokens[-1]
+
+
+def usage(generation: Generation) -> Json:
+    prompt, completion = len(generation.prompt), sum(generation.progress)
+    cached = prompt if generation.used_import else 0
+    return {
+        "prompt_tokens": prompt,
+        "total_tokens": prompt + completion,
+        "completion_tokens": completion,
+        "prompt_tokens_details": {"cached_tokens": cached, "created_cache_tokens": None, "multimodal_tokens": None},
+        "completion_tokens_details": None,
+    }
+
+
+def _check_ranges(params: SamplingParams, max_n: int) -> None:
+    if unsupported := params.unsupported():
+        raise HttpError(400, f"The embedded engine does not support {', '.join(unsupported)}.", unsupported[0])
+    rules: list[tuple[str, str, Callable[[float], bool]]] = [
+        ("n", f"between 1 and inference.max_num_seqs ({max_n})", lambda value: 1 <= value <= max_n),
+        ("temperature", "non-negative and at most 1e6", lambda value: 0 <= value <= 1e6),
+        ("top_p", "in (0, 1]", lambda value: 0 < value <= 1),
+        ("top_k", "0 (to disable it) or at least 1", lambda value: value >= -1),
+        ("max_tokens", "at least 1", lambda value: value >= 1),
+        ("min_tokens", "between 0 and max_tokens", lambda value: 0 <= value <= (params.max_tokens or value)),
+        ("logprobs", f"between 0 and {MAX_LOGPROBS}", lambda value: 0 <= value <= MAX_LOGPROBS),
+    ]
+    for name, expected, holds in rules:
+        if (value := getattr(params, name)) is not None and not holds(value):
+            raise _invalid(name, expected, value)
+
+
+def _invalid(param: str, expected: str, found: object) -> HttpError:
+    return HttpError(400, f"{param} must be {expected}, got {found}.", param)
+
+
+def _require_no_error(sequences: list[Sequence]) -> None:
+    if any(sequence.finish_reason == "error" for sequence in sequences):
+        raise HttpError(500, "The model's weights are unusable: they failed to load, or its logits are not finite.")
+
+
+async def _follow(generation: Generation) -> AsyncIterator[tuple[Sequence, int, int, bool]]:
+    sent = dict.fromkeys(generation.sequences, 0)
+    while sent:
+        await generation.changed.wait()
+        generation.changed.clear()
+        progress, ended = generation.progress, generation.ended
+        for sequence, start in list(sent.items()):
+            end = sent[sequence] = progress[sequence.index]
+            if ended[sequence.index]:
+                _require_no_error([sequence])
+                del sent[sequence]
+            if end > start or ended[sequence.index]:
+                yield sequence, start, end, ended[sequence.index]
+
+
+def _event(content: Json) -> bytes:
+    return b"data: " + msgspec.json.encode(content) + b"\n\n"
+
+
+class _EventStream(StreamingResponse):
+    """Calls `afterwards` however the stream ends, also when the client has gone before it began."""
+
+    def __init__(self, events: AsyncIterator[bytes], afterwards: Callable[[], None]) -> None:
+        super().__init__(events, media_type="text/event-stream")
+        self._afterwards = afterwards
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            self._afterwards()

@@ -1,0 +1,59 @@
+"""The routes that describe the engine."""
+
+import json
+import time
+from importlib.metadata import version as installed_version
+
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+
+from producers.engine.protocol import json_response
+from producers.engine.service import Service
+
+
+async def health(service: Service, request: Request) -> Response:
+    return Response()
+
+
+async def version(service: Service, request: Request) -> Response:
+    return json_response({"version": f"rollbus-{installed_version('rollbus')}"})
+
+
+async def load(service: Service, request: Request) -> Response:
+    return json_response({"server_load": len(service.scheduler.running) + len(service.scheduler.waiting)})
+
+
+async def models(service: Service, request: Request) -> Response:
+    card = {
+        "id": service.model_name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "rollbus",
+        "root": service.model_name,
+        "parent": None,
+        "max_model_len": service.max_model_len,
+        "permission": [],
+    }
+    return json_response({"object": "list", "data": [card]})
+
+
+async def metrics(service: Service, request: Request) -> Response:
+    """Under vLLM's names. A request's tokens count when it ends."""
+    scheduler = service.scheduler
+    reasons = ("stop", "length", "abort", "error")
+    series = {
+        "num_requests_running": {"": len(scheduler.running)},
+        "num_requests_waiting": {"": len(scheduler.waiting)},
+        "prompt_tokens_total": {"": scheduler.tokens["prompt"]},
+        "external_prefix_cache_hits_total": {"": scheduler.tokens["imported"]},
+        "generation_tokens_total": {"": scheduler.tokens["generated"]},
+        "request_success_total": {f'finished_reason="{each}",': scheduler.finish_reasons[each] for each in reasons},
+    }
+    model = json.dumps(service.model_name, ensure_ascii=False)
+    lines = []
+    for name, values in series.items():
+        lines.append(f"# TYPE vllm:{name} {'counter' if name.endswith('_total') else 'gauge'}\n")
+        lines += [
+            f'vllm:{name}{{engine="0",{labels}model_name={model}}} {value}.0\n' for labels, value in values.items()
+        ]
+    return PlainTextResponse("".join(lines))
