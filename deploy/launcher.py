@@ -3,7 +3,8 @@
 import asyncio
 import signal
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 from deploy.display import Display, open_display, say
@@ -30,7 +31,7 @@ def launch(config: RunConfig, run_dir: RunDir, *, training: bool) -> int:
     """The launcher's exit code. Without `training`, serve the router and the engines until a signal comes."""
     started = time.monotonic()
     node = this_node()
-    with ExitStack() as stack:
+    with _explaining_os_errors(), ExitStack() as stack:
         # A directory in use is refused for that, not for its busy ports. A new one is made only for a run that can start.
         if used := run_dir.live.exists():
             stack.enter_context(run_dir.exclusive("launcher"))
@@ -49,15 +50,21 @@ def launch(config: RunConfig, run_dir: RunDir, *, training: bool) -> int:
     return 128 + stopped_by if training else 0
 
 
+@contextmanager
+def _explaining_os_errors() -> Iterator[None]:
+    """A directory that is read-only or full is the user's to mend, and needs no traceback."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"cannot set up the run: {error}") from None
+
+
 def _execute(config: RunConfig, run_dir: RunDir, placement: Placement, node: Node) -> signal.Signals | None:
-    leftovers = [run_dir.processes, run_dir.live / "addresses.json"]
+    leftovers = [run_dir.processes, run_dir.live / "addresses.json", run_dir.live / "heartbeats"]
     with janitor(run_dir, node=node.name, leftovers=leftovers) as cleaner, open_display() as display:
-        try:
-            write_atomically(run_dir.config, dump_config(config).encode())
-            write_nats_config(cleaner.scratch, token=run_dir.credential)
-            write_addresses(run_dir, placement.addresses)
-        except OSError as error:
-            raise RunError(f"cannot write {error.filename or run_dir.path}: {error.strerror}") from None
+        write_atomically(run_dir.config, dump_config(config).encode())
+        write_nats_config(cleaner.scratch, token=run_dir.credential)
+        write_addresses(run_dir, placement.addresses)
         supervisor = Supervisor(
             [spec for spec in plan(config, run_dir, placement, scratch=cleaner.scratch) if spec.node == node.name],
             config.supervisor,

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -35,7 +36,8 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
 
 def write_processes(run_dir: RunDir, running: Sequence[tuple[ProcessSpec, int]]) -> None:
     entries = [ProcessEntry(spec.name, spec.role, pid, spec.url) for spec, pid in running]
-    write_atomically(run_dir.processes, msgspec.json.format(msgspec.json.encode(entries)), b"\n")
+    with suppress(OSError):  # A full disk must not keep the supervisor from stopping things.
+        write_atomically(run_dir.processes, msgspec.json.format(msgspec.json.encode(entries)), b"\n")
 
 
 def read_status(run_dir: RunDir) -> Status:

@@ -1,0 +1,69 @@
+from pathlib import Path
+
+import pytest
+
+from deploy.failures import RestartBudget
+from deploy.placement import Node
+from deploy.plan import STOP_ORDER, plan
+from deploy.this_machine import place_on, share_gpus
+from router.ports import PortClaims
+from schemas.config.loading import load_config
+from schemas.config.run import demo_config_path
+from schemas.config.supervisor import SupervisorConfig
+from schemas.errors import ConfigError
+from schemas.run_dir import RunDir
+
+
+def planned(out, *overrides, cores=2, gpus=(), training=True):
+    config = load_config(demo_config_path(), ["inference.server.port=0", "inference.backend_port=0", *overrides])
+    with PortClaims() as ports:
+        placement = place_on(Node("here", cores, gpus), config, ports, training=training)
+    return {spec.name: spec for spec in plan(config, RunDir(out), placement, scratch=Path("scratch"))}
+
+
+def test_planning_writes_nothing_and_every_role_has_its_turn_to_stop(tmp_path):
+    specs = planned(tmp_path, "packer.processes=2", "rollouts.processes=3")
+
+    assert not list(tmp_path.iterdir())
+    assert {"packer-1", "rollouts-2"} <= set(specs)
+    assert {spec.role for spec in specs.values()} == {role for roles in STOP_ORDER for role in roles}
+    assert set(specs["router"].after) == {"engine-0", "engine-1"}
+
+
+def test_a_named_bus_is_not_started_or_waited_for(tmp_path):
+    specs = planned(tmp_path, "bus.url=nats://127.0.0.1:1")
+
+    assert "nats" not in specs
+    assert not specs["trainer"].after
+
+
+@pytest.mark.parametrize(("training", "flag"), [(True, "--gated"), (False, "--no-gated")])
+def test_engines_are_gated_only_when_an_admin_will_open_them(tmp_path, training, flag):
+    assert flag in planned(tmp_path, training=training)["engine-0"].command
+
+
+def test_a_bare_engine_has_no_router(tmp_path):
+    specs = planned(tmp_path, "inference.router=None", "inference.deployment.engines_per_node=1", training=False)
+
+    assert list(specs) == ["engine-0"]
+
+
+def test_cores_and_gpus_are_split_between_engines_and_ranks(tmp_path):
+    specs = planned(tmp_path, "trainer.ranks=2", cores=16, gpus=("4", "5", "6", "7"))
+    torch_users = [specs[name] for name in ("engine-0", "engine-1", "trainer")]
+
+    assert [spec.env["CUDA_VISIBLE_DEVICES"] for spec in torch_users] == ["4", "5", "6,7"]
+    assert [spec.default_env["OMP_NUM_THREADS"] for spec in torch_users] == ["4", "4", "4"]
+    assert specs["trainer"].probe.names == ("trainer-rank0", "trainer-rank1")
+
+
+def test_engines_may_share_a_gpu_and_ranks_may_not():
+    assert share_gpus(("0",), engines=2, ranks=1) == ([("0",), ("0",)], ("0",))
+    with pytest.raises(ConfigError, match="needs 2 GPUs"):
+        share_gpus(("0",), engines=1, ranks=2)
+
+
+def test_a_restart_is_forgiven_once_it_leaves_the_window():
+    budget = RestartBudget(SupervisorConfig(max_restarts=2, restart_window_s=100))
+
+    assert [budget.spend(now) for now in (0, 50, 99, 101, 102, 151)] == [True, True, False, True, False, True]

@@ -1,0 +1,20 @@
+"""`rollbus`, with stand-ins for the engines and the services. The broker, the router and torchrun are real."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from deploy import cli, launcher, plan
+
+
+def stand_in(spec):
+    for index, word in enumerate(spec.command):
+        if word.startswith(("producers.", "consumers.")):
+            script = str(Path(__file__).with_name("stand_in.py"))
+            return replace(
+                spec, command=[*spec.command[: index - 1], script, *spec.command[index:], "--name", spec.name]
+            )
+    return spec
+
+
+launcher.plan = lambda *args, **options: [stand_in(spec) for spec in plan.plan(*args, **options)]
+cli.main()

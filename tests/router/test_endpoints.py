@@ -1,0 +1,62 @@
+import pytest
+
+from router.endpoints import find_addresses
+from schemas.config.loading import load_config
+from schemas.config.run import demo_config_path
+from schemas.errors import ConfigError
+from schemas.live import Addresses, EngineAddress, write_addresses
+from schemas.run_dir import RunDir
+
+
+def config(*overrides):
+    return load_config(demo_config_path(), [f"inference.{each}" for each in overrides])
+
+
+def test_without_a_launcher_engines_are_on_the_backend_port_plus_their_rank(tmp_path):
+    shape = ("deployment.type=disaggregated", "deployment.decode_engines=2", "server.host=0.0.0.0")
+
+    addresses = find_addresses(config(*shape), RunDir(tmp_path))
+
+    assert addresses.url == "http://127.0.0.1:8000"
+    assert [(engine.role, engine.url) for engine in addresses.engines] == [
+        ("prefill", "http://127.0.0.1:8100"),
+        ("decode", "http://127.0.0.1:8101"),
+        ("decode", "http://127.0.0.1:8102"),
+    ]
+
+
+def test_a_bare_engine_is_the_public_url(tmp_path):
+    addresses = find_addresses(config("router=None", "deployment.engines_per_node=1"), RunDir(tmp_path))
+
+    assert [engine.url for engine in addresses.engines] == [addresses.url]
+
+
+def test_a_launchers_addresses_count_only_while_it_lives(tmp_path):
+    run_dir = RunDir(tmp_path)
+    launched = Addresses(url="http://127.0.0.1:12000", engines=[EngineAddress("engine-0", "http://127.0.0.1:12001")])
+
+    with run_dir.exclusive("launcher"):
+        write_addresses(run_dir, launched)
+        assert find_addresses(config(), run_dir) == launched
+
+    assert find_addresses(config(), run_dir).url == "http://127.0.0.1:8000"
+
+
+@pytest.mark.parametrize("key", ["server.port", "backend_port"])
+def test_a_free_port_needs_a_launcher(tmp_path, key):
+    with pytest.raises(ConfigError, match=f"inference.{key} = 0"):
+        find_addresses(config(f"{key}=0"), RunDir(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("server.port=8101", "also an engine's port"),
+        ("backend_port=65535", "past port 65535"),
+        ("router=None", "serves one engine"),
+        ("deployment.prefill_engines=2", 'need type = "disaggregated"'),
+    ],
+)
+def test_a_shape_that_cannot_work_is_refused(override, message):
+    with pytest.raises(ConfigError, match=message):
+        config(override)
