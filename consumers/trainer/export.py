@@ -2,7 +2,10 @@
 
 from pathlib import Path
 
+from safetensors import SafetensorError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from schemas.errors import RunError
 
 _SHARD_SIZE = "5GB"
 
@@ -14,5 +17,8 @@ class Exporter:
 
     def save(self, directory: Path) -> None:
         """Write a model that `from_pretrained` loads, with the tensor names of the hub rather than of the modules."""
-        self._model.save_pretrained(directory, max_shard_size=_SHARD_SIZE)
+        try:
+            self._model.save_pretrained(directory, max_shard_size=_SHARD_SIZE)
+        except SafetensorError as error:
+            raise RunError(f"cannot write weights to {directory}: {error}") from None
         self._tokenizer.save_pretrained(directory)

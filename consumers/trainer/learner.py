@@ -11,11 +11,13 @@ from consumers.trainer.batches import MicroBatch, Step
 from consumers.trainer.logprobs import score_tokens
 from consumers.trainer.losses import ScoredTokens, grpo_loss, mismatch_kl
 from consumers.trainer.optimizer import Optimizer
-from consumers.trainer.packed import prove_model
+from consumers.trainer.packed import Packing, prove_model
 from consumers.trainer.schedule import learning_rate
 from schemas.config.run import RunConfig
 
 log = logging.getLogger("rollbus.trainer")
+
+_CHEAP_PADDING = 1 / 8
 
 
 class Learner:
@@ -50,7 +52,7 @@ class Learner:
     def _forward_backward(self, batch: MicroBatch, loss_tokens: int) -> dict[str, Tensor | float]:
         """Returns sums, which add up over micro-batches and ranks. A filler takes the same path, and adds zeros."""
         trainer = self._config.trainer
-        forward = self._packing.forward(
+        forward = self._packing_for(batch).forward(
             self._model, batch.tokens, batch.lengths, batch.routes, replay=trainer.replay_routes
         )
         with forward as out:
@@ -67,6 +69,11 @@ class Learner:
                 real = out.disagrees[batch.routed]
                 sums |= {"disagreeing_rows": real.sum(), "routed_rows": real.numel()}
         return sums
+
+    def _packing_for(self, batch: MicroBatch) -> Packing:
+        """Masked attention costs the square of a row's length, so samples of nearly one length get a row each."""
+        padded = len(batch.lengths) * max(batch.lengths)
+        return Packing.ROW_PER_SAMPLE if padded <= (1 + _CHEAP_PADDING) * len(batch.tokens) else self._packing
 
     def _score(self, logits: Tensor, batch: MicroBatch) -> tuple[ScoredTokens, Tensor]:
         """The sampled tokens, each predicted from the position before it, and the policy's entropy at each."""

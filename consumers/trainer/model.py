@@ -4,9 +4,11 @@ import difflib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
+from functools import partial
 
 import torch
 from safetensors import SafetensorError
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils.logging import disable_progress_bar
@@ -88,10 +90,9 @@ def _freeze_all_but(model: PreTrainedModel, patterns: Sequence[str]) -> None:
 
 
 def _checkpoint_layers(model: PreTrainedModel) -> None:
-    if not model.supports_gradient_checkpointing:
-        raise ConfigError(f"trainer.activation_checkpointing: {type(model).__name__} does not support it")
-    model.gradient_checkpointing_enable({"use_reentrant": False})
-    for layer in model.modules():
-        if isinstance(layer, GradientCheckpointingLayer):
-            # A layer checkpoints only in training mode. Its children, which hold the dropout, stay out of it.
-            layer.training = True
+    """transformers' own switch works only in training mode."""
+    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    if not layers:
+        raise ConfigError(f"trainer.activation_checkpointing: {type(model).__name__} marks no layers to checkpoint")
+    for layer in layers:
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)

@@ -5,6 +5,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from consumers.trainer.export import Exporter
 from consumers.trainer.learner import Learner
 from consumers.trainer.model import load_model, load_tokenizer
+from schemas.errors import RunError
 from tests.consumers.trainer.training import assert_identical, numbered_step, run_config
 
 
@@ -25,3 +26,11 @@ def test_each_export_loads_as_the_model_of_its_step_and_uses_the_hubs_names(tmp_
     assert "model.layers.1.mlp.experts.7.gate_proj.weight" in load_file(directory / "model.safetensors")
     exported = AutoTokenizer.from_pretrained(directory)
     assert (exported.get_vocab(), exported.chat_template) == (tokenizer.get_vocab(), tokenizer.chat_template)
+
+
+def test_weights_that_cannot_be_written_are_reported_with_their_place(tmp_path):
+    config = run_config()
+    (tmp_path / "model.safetensors").mkdir()
+
+    with pytest.raises(RunError, match=f"cannot write weights to {tmp_path}"):
+        Exporter(load_model(config), load_tokenizer(config.model)).save(tmp_path)

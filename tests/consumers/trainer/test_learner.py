@@ -86,6 +86,20 @@ def test_the_layout_of_a_step_changes_neither_its_gradient_nor_its_metrics(micro
     assert metrics == pytest.approx(expected_metrics, rel=1e-5)
 
 
+def test_samples_of_nearly_one_length_get_a_row_each_and_the_same_gradient():
+    config, samples = run_config(), [sample(length, seed) for seed, length in enumerate((7, 6, 7))]
+    expected_metrics, expected = accumulate(step_of([*samples, padding(2)]), config)
+    model = load_model(config)
+    learner, shapes = Learner(model, config), []
+    model.get_input_embeddings().register_forward_pre_hook(lambda module, args: shapes.append(args[0].shape))
+
+    metrics = learner.accumulate_gradient(step_of(samples))
+
+    assert shapes == [(3, 7)]
+    assert_same_gradients(gradients_of(model), expected)
+    assert metrics == pytest.approx(expected_metrics, rel=1e-5)
+
+
 @pytest.mark.parametrize("replay", [True, False])
 def test_other_routes_change_the_policy_only_under_replay_and_are_counted_either_way(tmp_path, replay):
     granite = write_model(tmp_path, "granitemoe", num_local_experts=EXPERTS, num_experts_per_tok=2, logits_scaling=6.0)

@@ -1,0 +1,66 @@
+from click.testing import CliRunner
+from safetensors.torch import load_file
+
+from consumers.trainer.__main__ import main
+from consumers.trainer.loop import train
+from tests.consumers.trainer.training import assert_identical, numbered_step, run_config, write_model
+
+
+class RecordingSession:
+    """Hands out fixed steps, and keeps what the loop gives back."""
+
+    def __init__(self, directory, start_step=0, checkpoint_path=None):
+        self.directory, self.start_step, self.checkpoint_path = directory, start_step, checkpoint_path
+        self.metrics, self.weights = {}, {}
+
+    def announce_model(self, layout, **shape):
+        self.announced = layout and layout.moe_layers, shape
+
+    def steps(self):
+        return map(numbered_step, range(self.start_step + 1, 5))
+
+    def report(self, step, metrics):
+        self.metrics[step.number] = metrics
+
+    def publish_weights(self, step, save):
+        self.weights[step] = save and load_file(self._saved(f"weights-{step}", save) / "model.safetensors")
+
+    def checkpoint_due(self, step):
+        return step == 2
+
+    def save_checkpoint(self, step, save):
+        self._saved(f"checkpoint-{step}", save)
+
+    def _saved(self, name, save):
+        (self.directory / name).mkdir(parents=True)
+        save(self.directory / name)
+        return self.directory / name
+
+
+def test_a_restarted_trainer_publishes_and_reports_what_the_first_one_did(tmp_path):
+    first = RecordingSession(tmp_path / "first")
+    second = RecordingSession(tmp_path / "second", 2, tmp_path / "first" / "checkpoint-2")
+
+    train(run_config(), first)
+    train(run_config(), second)
+
+    assert first.announced == ((1, 2), {"vocab_size": 12, "max_positions": 2048})
+    assert list(first.weights) == [0, 1, 2, 3, 4]
+    assert_identical(second.weights, {step: first.weights[step] for step in (2, 3, 4)})
+    assert second.metrics == {step: first.metrics[step] for step in (3, 4)}
+
+
+def test_a_pretrained_model_is_not_exported_before_it_has_changed(tmp_path):
+    session = RecordingSession(tmp_path)
+
+    train(run_config(write_model(tmp_path / "model", "granitemoe")), session)
+
+    assert [step for step, weights in session.weights.items() if weights is None] == [0]
+
+
+def test_several_ranks_are_refused_before_anything_starts(tmp_path):
+    result = CliRunner().invoke(main, ["--out", str(tmp_path / "run"), "--set", "trainer.ranks=2"])
+
+    assert result.exit_code == 2
+    assert "trainer.ranks = 2" in result.output
+    assert not (tmp_path / "run").exists()
