@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from functools import partial
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -58,14 +59,15 @@ def _draw(config: ModelConfig, device: torch.device) -> PreTrainedModel:
 
 
 def _read(config: ModelConfig, device: torch.device) -> PreTrainedModel:
-    model: PreTrainedModel
-    model, found = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         config.source,
         dtype=getattr(torch, config.dtype),
         device_map=device,
         output_loading_info=True,
         ignore_mismatched_sizes=True,
     )
+    model: PreTrainedModel = loaded[0]
+    found = loaded[1]
     # transformers fills such tensors with random numbers and carries on.
     if absent := sorted([*found["missing_keys"], *(name for name, *_ in found["mismatched_keys"])]):
         raise ModelError(
