@@ -61,6 +61,11 @@ class PayloadFiles:
                 out.data[:] = payload.inline
             _verify(payload, out)
 
+    def check_size(self, payload: Payload) -> None:
+        """Cheaply rule out a spilled file that is cut short, once some of it has been read."""
+        if payload.inline is None and not payload.on_bus and self.path(payload).stat().st_size != payload.size:
+            raise PayloadError(f"the payload {self.path(payload)} is cut short")
+
     def is_whole(self, payload: Payload) -> bool:
         try:
             for extent in range(len(payload.extents)):

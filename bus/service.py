@@ -30,7 +30,7 @@ name_option = click.option("--name", help="What to call this process in the run'
 class Pulse:
     """Tells the supervisor that the event loop turns, and the user what it is waiting for."""
 
-    _WORTH_SAYING_S = 2
+    _WORTH_SAYING_BEATS = 2
 
     def __init__(self, role: str, name: str | None, run_dir: RunDir) -> None:
         self.role = role
@@ -38,28 +38,28 @@ class Pulse:
         if not self.name.replace("-", "").replace("_", "").isalnum():
             raise ConfigError(f"--name takes letters, digits, - and _, not {self.name!r}")
         self._run_dir = run_dir
-        self._waits: list[tuple[str, float]] = []
+        self._waits: list[str] = []
 
     @contextmanager
     def waiting_for(self, what: str) -> Iterator[None]:
-        wait = what, time.monotonic()
-        self._waits.append(wait)
+        self._waits.append(what)
         try:
             yield
         finally:
-            self._waits.remove(wait)
+            self._waits.remove(what)
 
     async def beat(self) -> None:
-        said = None
+        last, beats = None, 0
         try:
             while True:
-                wait = self._waits[-1] if self._waits else None
-                heartbeat = Heartbeat(role=self.role, pid=os.getpid(), waiting_for=wait[0] if wait else None)
+                what = next(reversed(self._waits), None)
                 with suppress(OSError):  # Whoever writes data reports a full disk.
-                    write_heartbeat(self._run_dir, self.name, heartbeat)
-                if wait and wait != said and time.monotonic() - wait[1] > self._WORTH_SAYING_S:
-                    logger.info("waiting for %s", wait[0])
-                    said = wait
+                    write_heartbeat(
+                        self._run_dir, self.name, Heartbeat(role=self.role, pid=os.getpid(), waiting_for=what)
+                    )
+                last, beats = what, beats + 1 if what == last else 0
+                if what and beats == self._WORTH_SAYING_BEATS:
+                    logger.info("waiting for %s", what)
                 await asyncio.sleep(1)
         finally:
             clear_heartbeat(self._run_dir, self.name)

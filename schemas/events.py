@@ -4,6 +4,7 @@ Recordings outlive code: a field may be added with a default, and none may chang
 by id, never by position in a stream, and name files relative to the run directory.
 """
 
+import re
 import secrets
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar
@@ -13,13 +14,18 @@ from msgspec import Meta, Struct, msgpack
 from schemas.payload import Count, Payload
 from schemas.routed_experts import MoeLayout
 
-Label = Annotated[str, Meta(pattern=r"\A[0-9]{1,12}-[0-9a-f]{8}\Z")]
+_LABEL = re.compile(r"\A[0-9]{1,12}-[0-9a-f]{8}\Z")
+Label = Annotated[str, Meta(pattern=_LABEL.pattern)]
 """One publication of weights: the step, and a random part so that a step trained again has another label."""
 RunPath = Annotated[str, Meta(pattern=r"\A(weights|checkpoints)/[0-9a-z_-]+\Z")]
 
 
 def new_label(step: int) -> str:
     return f"{step}-{secrets.token_hex(4)}"
+
+
+def is_label(text: str) -> bool:
+    return bool(_LABEL.match(text))
 
 
 def label_step(label: str) -> int:
@@ -87,15 +93,13 @@ class GroupFinished(_Event, frozen=True, kw_only=True):
     env: str
     task: Count
     """The task's index in its environment."""
+    oldest_step: Count
+    """Of the weights that sampled any of its tokens."""
     rollouts: list[Rollout]
     payload: Payload
 
     def samples(self) -> Iterator[Sample]:
         return (sample for rollout in self.rollouts for sample in rollout.samples)
-
-    @property
-    def labels(self) -> set[str]:
-        return {span.label for sample in self.samples() for span in sample.sampled}
 
 
 class GroupDropped(_Event, frozen=True, kw_only=True):

@@ -29,15 +29,10 @@ def group_extents(samples: Sequence[SampleArrays]) -> list[Sequence[NDArray[Any]
     return [per_token, *(sample.routes for sample in samples if sample.routes)]
 
 
-def split_per_token(group: GroupFinished, extent: NDArray[np.uint8]) -> list[SampleArrays]:
-    """Views of each sample's tokens and logprobs in the payload's first extent."""
-    tokens, logprobs = extent[: len(extent) // 2].view(TOKEN), extent[len(extent) // 2 :].view(LOGPROB)
-    samples, start = [], 0
-    for sample in group.samples():
-        end = start + sample.length
-        samples.append(SampleArrays(tokens[start:end], logprobs[start:end]))
-        start = end
-    return samples
+def per_token_arrays(extent: NDArray[np.uint8]) -> SampleArrays:
+    """The tokens and logprobs of all of a group's samples, as views of the payload's first extent."""
+    half = len(extent) // 2
+    return SampleArrays(extent[:half].view(TOKEN), extent[half:].view(LOGPROB))
 
 
 def sample_routes(group: GroupFinished, sample: int) -> Payload | None:

@@ -22,7 +22,7 @@ class EnvConfig(Section):
     """For `prompts`: a system message to put before each prompt."""
     reward: CodeName = "exact_match"
     """For `prompts`: a built-in reward, or your own `reward(completion, task)`."""
-    args: dict[str, Any] = {}
+    args: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for the reward, or for an environment class."""
 
 
@@ -31,7 +31,7 @@ class SamplingConfig(Section):
     """Applied by the engines when they sample, and by the trainer when it scores."""
     max_tokens: PositiveInt = 512
     """Tokens to sample in one turn."""
-    chat_template_args: dict[str, Any] = {}
+    chat_template_args: dict[str, Any] = Field(default_factory=dict)
     """Variables for the model's chat template, such as `enable_thinking`."""
 
 

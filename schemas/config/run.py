@@ -89,7 +89,7 @@ class RunConfig(Section):
     seed: NonNegativeInt = 0
     """Decides the order of tasks, and any random weights."""
     model: ModelConfig
-    env: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")], EnvConfig] = {}
+    env: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")], EnvConfig] = Field(default_factory=dict)
     sampling: SamplingConfig = Field(default_factory=SamplingConfig)
     rollouts: RolloutsConfig = Field(default_factory=RolloutsConfig)
     packer: PackerConfig = Field(default_factory=PackerConfig)

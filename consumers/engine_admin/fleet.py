@@ -1,0 +1,118 @@
+"""Bringing engines to a wanted state.
+
+Each pass starts from what the engines themselves say, so a pass that was cut off anywhere is completed by the next.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from router.admin import AdminClient, EngineStatus, PauseMode
+from schemas.errors import EngineError
+from schemas.events import EngineState, is_label
+
+logger = logging.getLogger("rollbus.engine_admin")
+_FRESH = "default"
+"""vLLM's label until one is set."""
+
+
+@dataclass(frozen=True)
+class Weights:
+    label: str
+    source: str
+    """What an engine loads."""
+    is_base: bool
+    """Whether a fresh engine already has them."""
+
+
+@dataclass(eq=False)
+class _Engine:
+    client: AdminClient
+    status: EngineStatus | None = None
+    """None while it is away, or after a call failed."""
+    problem: str | None = None
+    paused_s: float = 0
+
+    @property
+    def label(self) -> str | None:
+        return self.status.label if self.status else None
+
+    @property
+    def paused(self) -> bool:
+        return bool(self.status and self.status.paused)
+
+
+class Fleet:
+    def __init__(self, clients: Sequence[AdminClient], pause_mode: PauseMode) -> None:
+        self._engines = [_Engine(client) for client in clients]
+        self._pause_mode = pause_mode
+
+    def states(self) -> list[EngineState]:
+        return [
+            EngineState(
+                engine.client.address.name,
+                engine.label if engine.label and is_label(engine.label) else None,
+                engine.paused_s,
+                engine.problem,
+            )
+            for engine in self._engines
+        ]
+
+    async def reconcile(self, weights: Weights | None, *, paused: bool) -> None:
+        await asyncio.gather(*map(self._look, self._engines))
+        stale = [engine for engine in self._engines if weights and engine.status and engine.label != weights.label]
+        began = time.monotonic()
+        if weights and stale:
+            # Requests that are already frozen would never drain.
+            await self._in_turn(stale, "prefill", lambda engine: self._pause(engine, paused, clear_cache=True))
+            await self._each(stale, lambda engine: self._load(engine, weights))
+        if paused:
+            running = [engine for engine in self._engines if not engine.paused]
+            await self._in_turn(running, "prefill", lambda engine: self._pause(engine, True, clear_cache=False))
+        elif weights:
+            # An engine that failed above has no status, so it is never resumed.
+            await self._in_turn([engine for engine in self._engines if engine.paused], "decode", self._resume)
+        for engine in stale:
+            engine.paused_s = round(time.monotonic() - began, 4)
+
+    async def _look(self, engine: _Engine) -> None:
+        try:
+            engine.status, engine.problem = await engine.client.status(), None
+        except EngineError as error:
+            engine.status, engine.problem = None, str(error)
+
+    async def _pause(self, engine: _Engine, freeze: bool, *, clear_cache: bool) -> None:
+        await engine.client.pause("keep" if freeze or engine.paused else self._pause_mode, clear_cache=clear_cache)
+        engine.status = EngineStatus(engine.label or _FRESH, paused=True)
+
+    async def _load(self, engine: _Engine, weights: Weights) -> None:
+        if not (weights.is_base and engine.label == _FRESH):
+            await engine.client.reload(weights.source)
+        await engine.client.set_label(weights.label)
+        engine.status = EngineStatus(weights.label, paused=True)
+
+    async def _resume(self, engine: _Engine) -> None:
+        await engine.client.resume()
+        engine.status = EngineStatus(engine.label or _FRESH, paused=False)
+
+    async def _in_turn(self, engines: list[_Engine], first: str, call: Callable[[_Engine], Awaitable[None]]) -> None:
+        """Engines in the role `first`, then the rest.
+
+        A prefill engine's pause waits until decode has fetched the KV that it holds, so decode must be running then.
+        """
+        await self._each((engine for engine in engines if engine.client.address.role == first), call)
+        await self._each((engine for engine in engines if engine.client.address.role != first), call)
+
+    async def _each(self, engines: Iterable[_Engine], call: Callable[[_Engine], Awaitable[None]]) -> None:
+        """All at once: the ranks of a data-parallel group answer a pause only when every one has been asked."""
+
+        async def attempt(engine: _Engine) -> None:
+            try:
+                await call(engine)
+            except EngineError as error:
+                logger.error("%s", error)
+                engine.status, engine.problem = None, str(error)
+
+        await asyncio.gather(*(attempt(engine) for engine in engines if engine.status))

@@ -1,0 +1,60 @@
+"""The engine admin: control events in, admin calls out, and a report of what each engine serves."""
+
+import asyncio
+import shutil
+from contextlib import AsyncExitStack, suppress
+
+from bus.service import Service
+from consumers.engine_admin.fleet import Fleet, Weights
+from router.admin import AdminClient
+from router.endpoints import find_addresses
+from schemas.events import EnginesReported, EngineState, is_label, label_step
+
+_LOOK_EVERY_S = 1.0
+_LOOK_EVERY_S_WHILE_ONE_IS_OUT = 0.25
+
+
+async def administer(service: Service) -> None:
+    config, run_dir, ledger = service.config, service.run_dir, service.ledger
+    async with AsyncExitStack() as stack:
+        clients = [
+            await stack.enter_async_context(AdminClient(address, run_dir.credential, config.inference.admin_timeout_s))
+            for address in find_addresses(config, run_dir).engines
+        ]
+        fleet, reported = Fleet(clients, config.inference.pause_mode), None
+        while True:
+            seen, weights = ledger.sequence, _wanted_weights(service)
+            await fleet.reconcile(weights, paused=ledger.paused)
+            states = fleet.states()
+            if states != reported:
+                await service.log.publish(EnginesReported(engines=states))
+                reported = states
+                if weights:
+                    await asyncio.to_thread(_prune_weights, service, weights, states)
+            await _rest(service, seen, weights, states)
+
+
+def _wanted_weights(service: Service) -> Weights | None:
+    wanted = service.ledger.wanted
+    if wanted is None or wanted.withdrawn:
+        return None
+    if wanted.path is None:
+        return Weights(wanted.label, service.config.model.source, is_base=True)
+    return Weights(wanted.label, str(service.run_dir.inside(wanted.path)), is_base=False)
+
+
+async def _rest(service: Service, seen: int, weights: Weights | None, states: list[EngineState]) -> None:
+    """Until the next control event, or until it is time to look at the engines again."""
+    problem = next((state.problem for state in states if state.problem), None)
+    what = f"an engine: {problem}" if problem else None if weights else "the trainer's weights"
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_LOOK_EVERY_S_WHILE_ONE_IS_OUT if problem else _LOOK_EVERY_S):
+            await service.until(lambda: service.ledger.sequence > seen, what)
+
+
+def _prune_weights(service: Service, weights: Weights, states: list[EngineState]) -> None:
+    """Only this process has engines load weights, so between its passes none of the older ones is being read."""
+    served = {state.label for state in states}
+    for path in service.run_dir.weights.glob("[0-9]*"):
+        if is_label(path.name) and path.name not in served and label_step(path.name) < label_step(weights.label):
+            shutil.rmtree(path, ignore_errors=True)

@@ -1,0 +1,16 @@
+from bus.service import name_option, serve
+from consumers.packer.service import pack
+from schemas.config.options import service_command
+from schemas.config.run import RunConfig
+from schemas.run_dir import RunDir
+
+
+@service_command
+@name_option
+def main(config: RunConfig, run_dir: RunDir, name: str | None) -> None:
+    """Commit finished groups as steps, and build each trainer rank's micro-batches. Any number may run."""
+    serve(pack, config, run_dir, role="packer", name=name)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,31 @@
+"""From the rewards of one group to its advantages."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from schemas.user_code import load_callable
+
+Rewards = NDArray[np.float64]
+Advantage = Callable[[Rewards], ArrayLike]
+
+
+def mean(rewards: Rewards) -> Rewards:
+    centred: Rewards = rewards - rewards.mean()
+    return centred
+
+
+def normalized(rewards: Rewards) -> Rewards:
+    """GRPO's: centred, in units of the group's standard deviation."""
+    return mean(rewards) / (float(rewards.std(ddof=1)) + 1e-6)
+
+
+def leave_one_out(rewards: Rewards) -> Rewards:
+    """RLOO's: each reward less the mean of the others."""
+    return mean(rewards) * len(rewards) / (len(rewards) - 1)
+
+
+def load_advantage(name: str) -> Advantage:
+    builtins = {function.__name__: function for function in (mean, normalized, leave_one_out)}
+    return load_callable(name, key="packer.advantage", builtins=builtins)

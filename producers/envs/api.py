@@ -1,0 +1,59 @@
+"""What an environment is, and what it is given."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from schemas.errors import RollbusError
+
+Message = Mapping[str, Any]
+"""A chat message: `{"role": "user", "content": "..."}`."""
+
+
+@dataclass(frozen=True)
+class Task:
+    prompt: str | Sequence[Message]
+    answer: Any = None
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    """For a task from a file, its whole row."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    finish_reason: str
+    """`stop`, or `length` if it ran out of tokens."""
+
+
+class Chat(Protocol):
+    """One rollout's conversation with the model. Everything that it samples is trained on."""
+
+    async def send(self, messages: str | Sequence[Message]) -> Reply:
+        """Add messages, or a user's text, to the conversation, and then the model's reply."""
+
+    async def complete(self, messages: Sequence[Message], *, tools: Sequence[Mapping[str, Any]] = ()) -> Reply:
+        """The reply to a whole conversation, for environments that keep or edit the history themselves."""
+
+
+class Environment(Protocol):
+    tasks: Sequence[Task]
+    """The same in every process."""
+
+    async def rollout(self, task: Task, chat: Chat) -> float:
+        """Play `task` once, and return the reward. Many of these run at once on one event loop, so do not block."""
+
+
+class DropGroup(RollbusError):
+    """Raise it from a rollout to drop its group, which is then counted under `reason`."""
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(f"{reason}: {detail}")
+        self.reason = reason
+        self.detail = detail
+
+
+class ConversationTooLong(DropGroup):
+    """The conversation leaves the model no room to reply. Catch it to score the rollout as it stands."""
+
+    def __init__(self, tokens: int, limit: int) -> None:
+        super().__init__("too_long", f"a prompt of {tokens} tokens fills the model's {limit}")

@@ -1,0 +1,47 @@
+"""A rollout's conversation: messages for the environment, exact tokens for the engines."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from producers.envs.api import Message, Reply
+from producers.rollouts.sampler import GroupSampler
+from producers.rollouts.template import Template
+from producers.rollouts.trajectory import Trajectory
+
+
+class RecordingChat:
+    """Sampled ids are never decoded and encoded again: a later prompt is the tokens so far, and the new text's."""
+
+    def __init__(self, template: Template, sampler: GroupSampler) -> None:
+        self.trajectory = Trajectory()
+        self._template = template
+        self._sampler = sampler
+        self._messages: list[Message] = []
+        self._text = ""
+        """What the present sample's tokens say."""
+        self._busy = False
+
+    async def send(self, messages: str | Sequence[Message]) -> Reply:
+        new: Sequence[Message] = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        return await self.complete([*self._messages, *new])
+
+    async def complete(self, messages: Sequence[Message], *, tools: Sequence[Mapping[str, Any]] = ()) -> Reply:
+        if self._busy:
+            raise RuntimeError("a chat takes one turn at a time; await each reply before asking for the next")
+        self._busy = True
+        try:
+            text, prompt = self._prompt(messages, tools)
+            reply = self._template.decode(await self._sampler.turn(self.trajectory, prompt))
+        finally:
+            self._busy = False
+        self._text, self._messages = text + reply, [*messages, {"role": "assistant", "content": reply}]
+        return Reply(reply, self.trajectory.finish_reason)
+
+    def _prompt(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> tuple[str, list[int]]:
+        if self._text and (text := self._template.render(messages, tools)).startswith(self._text):
+            tokens, added = self.trajectory.tokens, self._template.encode(text[len(self._text) :])
+            # The template closes the reply with the token that the model has already stopped on.
+            closed = self.trajectory.finish_reason == "stop" and added[:1] == tokens[-1:]
+            return text, tokens + added[closed:]
+        # A first turn, or the template or the environment has rewritten the history.
+        return self._template.open(messages, tools)

@@ -1,0 +1,90 @@
+"""Playing one group, from its task to its result."""
+
+import asyncio
+import logging
+import math
+from dataclasses import dataclass
+from typing import SupportsFloat
+
+from bus.payloads import PayloadStore
+from producers.envs.api import DropGroup
+from producers.envs.mixture import Assignment, Mixture
+from producers.rollouts.chat import RecordingChat
+from producers.rollouts.deadlines import Deadlines
+from producers.rollouts.sampler import GroupSampler
+from producers.rollouts.template import Template
+from producers.rollouts.trajectory import Trajectory
+from router.generate import GenerateClient, Session
+from schemas.config.run import RunConfig
+from schemas.events import GroupDropped, GroupFinished, ModelAnnounced, Rollout, label_step
+from schemas.group_arrays import group_extents
+from schemas.payload import group_bucket
+
+logger = logging.getLogger("rollbus.rollouts")
+
+
+@dataclass(frozen=True)
+class GroupPlayer:
+    config: RunConfig
+    model: ModelAnnounced
+    mixture: Mixture
+    template: Template
+    client: GenerateClient
+    deadlines: Deadlines
+    store: PayloadStore
+
+    async def play(self, group: int) -> GroupFinished | GroupDropped:
+        """One bad rollout drops the group: keeping the rest would favour whatever does not fail."""
+        assignment = self.mixture.assign(group)
+        try:
+            played = await self._rollouts(assignment, Session(f"group-{group}"))
+        except DropGroup as drop:
+            return self.dropped(group, drop)
+        rollouts = [Rollout(reward, trajectory.finish_reason, trajectory.samples()) for reward, trajectory in played]
+        arrays = [sample for _, trajectory in played for sample in trajectory.arrays()]
+        labels = {span.label for rollout in rollouts for sample in rollout.samples for span in sample.sampled}
+        return GroupFinished(
+            group=group,
+            env=assignment.env_name,
+            task=assignment.index,
+            oldest_step=min(map(label_step, labels)),
+            rollouts=rollouts,
+            payload=await self.store.put(group_bucket(group), group_extents(arrays)),
+        )
+
+    def dropped(self, group: int, drop: DropGroup) -> GroupDropped:
+        assignment = self.mixture.assign(group)
+        logger.warning("dropped group %d: %r", group, str(drop)[:500], exc_info=drop.__cause__)
+        reason, detail = (text.encode(errors="replace").decode() for text in (drop.reason[:64], drop.detail[:500]))
+        return GroupDropped(group=group, env=assignment.env_name, task=assignment.index, reason=reason, detail=detail)
+
+    async def _rollouts(self, assignment: Assignment, session: Session) -> list[tuple[float, Trajectory]]:
+        sampler = GroupSampler(self.client, session, self.model, self.config)
+        size, timeout_s = self.config.rollouts.group_size, self.config.rollouts.timeout_s
+        try:
+            async with self.deadlines.within(timeout_s), asyncio.TaskGroup() as tasks:
+                rollouts = [tasks.create_task(self._rollout(assignment, sampler)) for _ in range(size)]
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from errors.exceptions[0].__cause__
+        except TimeoutError:
+            cause = f"; last, {session.last_error}" if session.last_error else ""
+            raise DropGroup("timeout", f"not finished after {timeout_s:g} s{cause}") from None
+        finally:
+            sampler.close()
+        return [rollout.result() for rollout in rollouts]
+
+    async def _rollout(self, assignment: Assignment, sampler: GroupSampler) -> tuple[float, Trajectory]:
+        chat = RecordingChat(self.template, sampler)
+        try:
+            reward = await assignment.env.rollout(assignment.task, chat)
+        except DropGroup:
+            raise
+        except (Exception, SystemExit) as error:
+            raise sampler.failure or DropGroup("env_failed", f"{type(error).__name__}: {error}") from error
+        if sampler.failure:
+            raise sampler.failure
+        if not isinstance(reward, SupportsFloat) or not math.isfinite(reward):
+            raise DropGroup("reward_invalid", f"a reward must be a finite number, not {reward!r}")
+        if not chat.trajectory.tokens or chat.trajectory.finish_reason == "abort":
+            raise DropGroup("env_failed", "the rollout returned before the model had finished a reply")
+        return float(reward), chat.trajectory

@@ -1,0 +1,26 @@
+"""Which groups a worker may open now."""
+
+from collections.abc import Callable
+
+from bus.ledger import Ledger
+from schemas.config.run import RunConfig
+
+
+def groups_to_open(
+    ledger: Ledger, config: RunConfig, *, held: int, workers: int, is_alive: Callable[[str], bool]
+) -> list[int]:
+    """First those of workers that have gone, then new ones, up to a fair share for a worker that has `held` already.
+
+    No more are open than can be trained within the lag, or before the run ends. A drop frees its slot at once.
+    """
+    if ledger.paused or ledger.served_step is None:
+        return []
+    steps = min(ledger.served_step + config.packer.max_policy_lag + 1, config.max_steps)
+    free = steps * config.packer.groups_per_step - (ledger.opened - ledger.dropped.total())
+    if free < 0 and steps < config.max_steps:
+        return []  # An engine is on old weights, so even a group that is issued again would come out stale.
+    gone = {worker for worker in set(ledger.running.values()) if not is_alive(worker)}
+    orphans = [group for group, worker in ledger.running.items() if worker in gone] if gone else []
+    free = max(free, 0)
+    share = min(-(-(len(ledger.running) + free) // workers), config.rollouts.max_groups_in_flight)
+    return [*orphans, *range(ledger.opened, ledger.opened + free)][: max(share - held, 0)]

@@ -1,0 +1,98 @@
+"""Sampling turns for the rollouts of one group."""
+
+import asyncio
+from dataclasses import dataclass, replace
+
+from producers.envs.api import ConversationTooLong, DropGroup
+from producers.rollouts.trajectory import Trajectory
+from router.generate import BadReply, Completion, GenerateClient, Request, RequestRefused, Session
+from schemas.config.run import RunConfig
+from schemas.errors import RoutingError
+from schemas.events import ModelAnnounced
+from schemas.group_arrays import row_bytes
+
+_SHARED_REPLY_BYTES = 16 << 20
+"""Parsing a reply holds the interpreter, so requests are joined only while theirs stays under this."""
+_BYTES_PER_LOGPROB = 150
+
+
+@dataclass
+class _Shared:
+    """Equal requests made in one turn of the event loop, which go out as one with `n` choices."""
+
+    count: int
+    task: asyncio.Task[list[Completion]]
+
+
+class GroupSampler:
+    def __init__(self, client: GenerateClient, session: Session, model: ModelAnnounced, config: RunConfig) -> None:
+        self.failure: DropGroup | None = None
+        """Kept, so that an environment which swallows it cannot have a broken rollout scored."""
+        self._client = client
+        self._session = session
+        self._model = model
+        self._sampling = config.sampling
+        self._limit = config.inference.max_model_len or model.max_positions or 1 << 62
+        # Under prefill/decode the first choice to read the prompt's KV releases it.
+        self._may_share = config.inference.deployment.type != "disaggregated"
+        self._gathering: dict[tuple[int, ...], _Shared] = {}
+        self._tasks: list[asyncio.Task[list[Completion]]] = []
+
+    async def turn(self, trajectory: Trajectory, prompt: list[int]) -> list[int]:
+        """Sample a reply to `prompt` into `trajectory`. A request that an engine aborts is continued."""
+        if len(prompt) >= self._limit:
+            raise ConversationTooLong(len(prompt), self._limit)
+        budget = min(self._sampling.max_tokens, self._limit - len(prompt))
+        try:
+            return await self._sample(trajectory, prompt, budget)
+        except RoutingError as error:
+            self.failure = DropGroup("bad_routes", str(error))
+        except RequestRefused as error:
+            self.failure = DropGroup("request_refused", str(error))
+        except BadReply as error:
+            self.failure = DropGroup("bad_reply", str(error))
+        raise self.failure
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    async def _sample(self, trajectory: Trajectory, prompt: list[int], budget: int) -> list[int]:
+        # One id outside the vocabulary can kill an engine.
+        if not prompt or not 0 <= min(prompt) <= max(prompt) < self._model.vocab_size:
+            raise RequestRefused(f"the prompt is empty, or has ids outside the vocabulary of {self._model.vocab_size}")
+        sampled: list[int] = []
+        while True:
+            asked = prompt + sampled
+            request = Request(asked, budget - len(sampled), self._sampling.temperature, trajectory.routes_from(asked))
+            completion = await self._generate(request)
+            sampled += completion.tokens
+            if completion.finish_reason == "abort" and len(sampled) == budget:
+                completion = replace(completion, finish_reason="length")
+            if completion.tokens:
+                trajectory.add(asked, completion)
+            if completion.finish_reason != "abort":
+                return sampled
+            await asyncio.sleep(0.02)
+
+    async def _generate(self, request: Request) -> Completion:
+        if not self._may_share or request.routes_from:
+            return (await self._client.generate(request, self._session))[0]
+        key = (request.max_tokens, *request.prompt)
+        shared = self._gathering.get(key)
+        if shared is None or (shared.count + 1) * self._reply_bytes(request) > _SHARED_REPLY_BYTES:
+
+            async def send() -> list[Completion]:
+                assert shared is not None
+                if self._gathering.get(key) is shared:
+                    del self._gathering[key]
+                return await self._client.generate(replace(request, n=shared.count), self._session)
+
+            shared = self._gathering[key] = _Shared(0, asyncio.create_task(send()))
+            self._tasks.append(shared.task)
+        index, shared.count = shared.count, shared.count + 1
+        return (await asyncio.shield(shared.task))[index]
+
+    def _reply_bytes(self, request: Request) -> int:
+        row = row_bytes(self._model.layout) if self._model.layout else 0
+        return (len(request.prompt) + request.max_tokens) * row * 4 // 3 + request.max_tokens * _BYTES_PER_LOGPROB

@@ -1,0 +1,98 @@
+"""The rollout worker: open groups as the pace allows, play them, and publish the results."""
+
+import asyncio
+import secrets
+
+from bus.log import Entry, EventTooLarge
+from bus.presence import Presence
+from bus.service import Service, background
+from producers.envs.api import DropGroup
+from producers.envs.mixture import load_mixture
+from producers.rollouts.deadlines import Deadlines
+from producers.rollouts.groups import GroupPlayer
+from producers.rollouts.pacing import groups_to_open
+from producers.rollouts.template import Template
+from router.endpoints import find_addresses
+from router.generate import GenerateClient
+from router.readiness import await_generation
+from schemas.events import GroupDropped, GroupFinished, GroupsOpened
+
+
+async def work(service: Service) -> None:
+    config, ledger = service.config, service.ledger
+    url = find_addresses(config, service.run_dir).url
+    mixture = await asyncio.to_thread(load_mixture, config)
+    template = await asyncio.to_thread(Template, config)
+    model = await service.until(lambda: ledger.model, "the trainer to announce its model")
+    # At the start, every engine. A worker that joins a run under way does not wait for one that is being restarted.
+    enough = any if ledger.opened else all
+    await service.until(
+        lambda: ledger.engines and enough(engine.label for engine in ledger.engines),
+        "the engine admin to give the engines their weights",
+    )
+    deadlines = Deadlines(paused=ledger.paused)
+    service.observers.append(lambda _: deadlines.set_paused(ledger.paused))
+    async with GenerateClient(url, model.layout, lambda: service.until(lambda: not ledger.paused)) as client:
+        with service.pulse.waiting_for(f"a request to pass through {url}"):
+            await await_generation(client, config.supervisor.startup_timeout_s, deadlines.within)
+        await _Worker(service, GroupPlayer(config, model, mixture, template, client, deadlines, service.payloads)).run()
+
+
+class _Worker:
+    def __init__(self, service: Service, player: GroupPlayer) -> None:
+        self._service = service
+        self._ledger = service.ledger
+        self._player = player
+        self._id = f"{service.pulse.name}-{secrets.token_hex(3)}"
+        timeout_s = service.config.rollouts.worker_timeout_s
+        self._presence = Presence(service.log.streams, self._id, timeout_s, on_beat=service.wake)
+        self._playing: dict[int, asyncio.Task[None]] = {}
+
+    async def run(self) -> None:
+        service, ledger = self._service, self._ledger
+        service.observers.append(self._stop_if_settled)
+        async with background(self._presence.run()), asyncio.TaskGroup() as tasks:
+            while True:
+                groups = await self._next_groups()
+                chain = ledger.last.get(GroupsOpened.topic, 0)
+                await service.log.publish_after(GroupsOpened(worker=self._id, groups=groups), chain)
+                await service.until(lambda chain=chain: ledger.last.get(GroupsOpened.topic, 0) > chain)  # type: ignore[misc]
+                # The log says who won, also when the answer to the publish was lost.
+                for group in groups:
+                    if ledger.running.get(group) == self._id and group not in self._playing:
+                        self._playing[group] = tasks.create_task(self._play(group))
+
+    async def _next_groups(self) -> list[int]:
+        service, presence = self._service, self._presence
+        while not (
+            groups := groups_to_open(
+                self._ledger,
+                service.config,
+                held=len(self._playing),
+                workers=presence.workers,
+                is_alive=presence.is_alive,
+            )
+        ):
+            with service.pulse.waiting_for(self._obstacle()):
+                await service.changed()
+        return groups
+
+    def _obstacle(self) -> str:
+        if self._ledger.paused:
+            return "rollbus resume"
+        if self._ledger.served_step is None:
+            return "an engine that serves"
+        return "the engines to finish groups" if self._playing else "newer weights"
+
+    async def _play(self, group: int) -> None:
+        try:
+            await self._service.log.publish(await self._player.play(group))
+        except EventTooLarge as error:
+            await self._service.log.publish(self._player.dropped(group, DropGroup("too_large", str(error))))
+
+    def _stop_if_settled(self, entry: Entry) -> None:
+        """A group's first result ends it, whether this worker's or, after a freeze, another's."""
+        if isinstance(entry.event, GroupFinished | GroupDropped) and (
+            task := self._playing.pop(entry.event.group, None)
+        ):
+            task.cancel()

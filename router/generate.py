@@ -1,0 +1,180 @@
+"""Generation through the one URL."""
+
+import asyncio
+import itertools
+import random
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import aiohttp
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from schemas.engine_api import Choice, GenerateReply, VersionSpan
+from schemas.errors import EngineError
+from schemas.routed_experts import MoeLayout, decode_response
+
+_PASSING = {408, 429, 500, 502, 503, 504}
+"""500 too: under prefill/decode the router gives that for a prefill engine that is paused."""
+_DECODE_IN_THREAD_BYTES = 1 << 20
+_replies = msgspec.json.Decoder(GenerateReply)
+
+
+class RequestRefused(EngineError):
+    """The engine will never take this request."""
+
+    retryable = False
+
+
+class BadReply(EngineError):
+    """The engine answered with less than training needs."""
+
+    retryable = False
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    prompt: list[int]
+    max_tokens: int
+    temperature: float
+    routes_from: int = 0
+    """The first token whose routes are wanted."""
+    n: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    tokens: list[int]
+    logprobs: NDArray[np.float32]
+    versions: list[VersionSpan]
+    finish_reason: str
+    routes: NDArray[Any] | None
+    """Checked rows for tokens `routes_from` to the last but one. None without a layout, or without tokens."""
+
+
+class Session:
+    """Requests that should share an engine, and so its prefix cache."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._moves = itertools.count()
+        self.id = self._next_id()
+        self.last_error: str | None = None
+
+    def move(self, failed_id: str) -> None:
+        """Ask the router for an engine afresh, unless another request of this session just has."""
+        if self.id == failed_id:
+            self.id = self._next_id()
+
+    def _next_id(self) -> str:
+        return f"{self._name}-{next(self._moves)}"
+
+
+class GenerateClient:
+    """Built on aiohttp, whose cost for each request stays flat with thousands in flight; httpx's does not."""
+
+    def __init__(self, url: str, layout: MoeLayout | None, may_send: Callable[[], Awaitable[object]]) -> None:
+        """`may_send` is awaited before every try."""
+        self.url = url
+        self._layout = layout
+        self._may_send = may_send
+
+    async def __aenter__(self) -> Self:
+        self._http = aiohttp.ClientSession(
+            # Shorter than the servers' keep-alive, so that no request lands on a connection as it closes.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=30),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=["Accept-Encoding"],
+        )
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._http.close()
+
+    async def generate(self, request: Request, session: Session) -> list[Completion]:
+        """Waits out pauses, restarts and overload without limit, so the caller sets the deadline.
+
+        Raises `RequestRefused`, `BadReply` or `RoutingError`.
+        """
+        body = msgspec.json.encode(_body(request, routes=self._layout is not None))
+        for failures in itertools.count():
+            await self._may_send()
+            session_id = session.id
+            status, reply = await self._post(body, session_id)
+            if status == 200:
+                break
+            session.last_error = f"{self.url} answered {status}: " * bool(status) + _message(reply)
+            if status and status not in _PASSING:
+                raise RequestRefused(session.last_error)
+            session.move(session_id)
+            await asyncio.sleep(min(0.02 * 2 ** min(failures, 7), 2) * random.uniform(0.5, 1))
+        if len(reply) > _DECODE_IN_THREAD_BYTES:
+            return await asyncio.to_thread(read_reply, reply, request, self._layout)
+        return read_reply(reply, request, self._layout)
+
+    async def _post(self, body: bytes, session_id: str) -> tuple[int, bytes]:
+        """Status 0 stands for no answer, with the cause as the body."""
+        headers = {"Content-Type": "application/json", "X-Session-ID": session_id}
+        try:
+            async with self._http.post(f"{self.url}/inference/v1/generate", data=body, headers=headers) as response:
+                return response.status, await response.read()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            return 0, f"{self.url} did not answer: {error}".encode()
+
+
+def read_reply(data: bytes, request: Request, layout: MoeLayout | None) -> list[Completion]:
+    try:
+        reply = _replies.decode(data)
+    except msgspec.DecodeError as error:
+        raise BadReply(f"the engine's reply is not vLLM's: {error}") from None
+    if len(reply.choices) != request.n:
+        raise BadReply(f"asked the engine for {request.n} choices and got {len(reply.choices)}")
+    return [_completion(choice, reply, request, layout) for choice in reply.choices]
+
+
+def _body(request: Request, *, routes: bool) -> dict[str, Any]:
+    sampling = {
+        "n": request.n,
+        "max_tokens": request.max_tokens,
+        "temperature": request.temperature,
+        "logprobs": 0,
+        # The trainer scores the whole distribution, so a model's own defaults must not cut it.
+        "top_p": 1.0,
+        "top_k": 0,
+        "repetition_penalty": 1.0,
+    }
+    if routes:
+        sampling["routed_experts_prompt_start"] = request.routes_from
+    return {"token_ids": request.prompt, "sampling_params": sampling}
+
+
+def _completion(choice: Choice, reply: GenerateReply, request: Request, layout: MoeLayout | None) -> Completion:
+    tokens, versions = choice.token_ids or [], choice.weight_versions or []
+    content = (choice.logprobs and choice.logprobs.content) or []
+    if choice.finish_reason is None or (not tokens and choice.finish_reason != "abort"):
+        raise BadReply(f"the engine's reply has {len(tokens)} tokens and finish_reason {choice.finish_reason!r}")
+    if len(tokens) > request.max_tokens:
+        raise BadReply(f"asked the engine for at most {request.max_tokens} tokens and got {len(tokens)}")
+    if len(content) != len(tokens):
+        raise BadReply(f"the engine gave {len(content)} logprobs for {len(tokens)} tokens")
+    if [0, *(span.end for span in versions)] != [*(span.start for span in versions), len(tokens)]:
+        raise BadReply(f"the engine's weight_versions do not cover its {len(tokens)} tokens: {versions}")
+    routes = None
+    if layout and tokens:
+        body = {
+            "choices": [{"index": 0, "token_ids": tokens, "routed_experts": choice.routed_experts}],
+            "prompt_routed_experts": reply.prompt_routed_experts,
+        }
+        routes = decode_response(body, layout=layout, prompt_len=len(request.prompt), start=request.routes_from)
+    logprobs = np.array([entry.logprob for entry in content], np.float32)
+    return Completion(tokens, logprobs, versions, choice.finish_reason, routes)
+
+
+def _message(body: bytes) -> str:
+    try:
+        return str(msgspec.json.decode(body)["error"]["message"])[:500]
+    except (msgspec.DecodeError, KeyError, TypeError):
+        return body[:500].decode(errors="replace")

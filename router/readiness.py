@@ -1,0 +1,31 @@
+"""Proof that generation works, before any task is spent on finding out."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+
+from router.generate import BadReply, GenerateClient, Request, RequestRefused, Session
+from schemas.errors import EngineError, RoutingError, RunError
+
+
+async def await_generation(
+    client: GenerateClient, timeout_s: float, within: Callable[[float], AbstractAsyncContextManager[object]]
+) -> None:
+    """Wait until a real request has passed through the router and come back with all that training needs."""
+    session = Session("readiness")
+    try:
+        async with within(timeout_s):
+            while not await _generates(client, session):
+                await asyncio.sleep(0.2)
+    except TimeoutError:
+        raise EngineError(f"no request passed through {client.url} in {timeout_s:g} s; {session.last_error}") from None
+
+
+async def _generates(client: GenerateClient, session: Session) -> bool:
+    try:
+        (completion,) = await client.generate(Request([0, 1], max_tokens=2, temperature=1.0), session)
+    except RequestRefused:
+        return False  # A router that is starting may answer 404.
+    except (BadReply, RoutingError) as error:
+        raise RunError(f"the engines behind {client.url} cannot be trained with: {error}") from None
+    return bool(completion.tokens)
