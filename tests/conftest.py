@@ -1,0 +1,53 @@
+import os
+from contextlib import asynccontextmanager
+
+import pytest
+
+from bus.connection import connect
+from bus.service import Pulse, join
+from bus.streams import create_streams
+from schemas.config.loading import load_config
+from schemas.config.run import demo_config_path
+from schemas.run_dir import RunDir
+from tests.broker import Broker
+
+# Before torch is imported, here or in a child.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture
+def broker(tmp_path):
+    with Broker(tmp_path / "broker") as broker:
+        yield broker
+
+
+@pytest.fixture
+def run_dir(tmp_path):
+    return RunDir(tmp_path / "run")
+
+
+@pytest.fixture
+def make_config(broker):
+    """The demo's config on `broker`, with `KEY=VALUE` overrides."""
+    return lambda *overrides: load_config(demo_config_path(), [f"bus.url={broker.url}", *overrides])
+
+
+@pytest.fixture
+async def streams(make_config, run_dir):
+    """The run's streams, empty and open, with no recorder behind them."""
+    async with connect(make_config().bus) as connection:
+        streams = await create_streams(connection, run_dir.namespace)
+        await streams.open()
+        yield streams
+
+
+@pytest.fixture
+def joined(streams, make_config, run_dir):
+    """`async with joined(*overrides) as service`: a service in this process, on a connection of its own."""
+
+    @asynccontextmanager
+    async def joined(*overrides):
+        async with join(make_config(*overrides), run_dir, Pulse("test", None, run_dir)) as service:
+            yield service
+
+    return joined
