@@ -59,14 +59,13 @@ def decoder_stack(model: nn.Module) -> nn.Module:
     get_decoder = next((module.get_decoder for module in model.modules() if hasattr(module, "get_decoder")), None)
     if not callable(get_decoder):
         raise ModelError(f"{model_type(model)} is not a transformers language model")
-    stack: nn.Module = get_decoder()
-    return stack
+    decoder: nn.Module = get_decoder()  # For some families this is the whole model.
+    return next((module for module in decoder.modules() if _layers_of(module)), decoder)
 
 
 def find_moe_blocks(model: nn.Module) -> MoeBlocks | None:
     """None for a dense model. Raises `ModelError` for one whose routing does not fit `[moe_layers, top_k]`."""
-    lists = [child for child in decoder_stack(model).children() if isinstance(child, nn.ModuleList)]
-    layers = max(lists, key=len, default=nn.ModuleList())
+    layers = _layers_of(decoder_stack(model))
     found = {index: block for index, layer in enumerate(layers) if (block := _block_of(layer, model_type(model)))}
     if not found:
         return None
@@ -126,6 +125,11 @@ def capture_routes(model: nn.Module) -> Iterator[RouteCapture]:
             else:
                 hooks.enter_context(block.router.register_forward_hook(capture._on_router))
         yield capture
+
+
+def _layers_of(stack: nn.Module) -> nn.ModuleList:
+    lists = [child for child in stack.children() if isinstance(child, nn.ModuleList)]
+    return max(lists, key=len, default=nn.ModuleList())
 
 
 def _block_of(layer: nn.Module, name: str) -> MoeBlock | None:
