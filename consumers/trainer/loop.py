@@ -2,13 +2,17 @@
 
 from functools import partial
 
+from torch import nn
+
 from consumers.trainer.checkpoint import load_checkpoint, save_checkpoint
 from consumers.trainer.export import Exporter
 from consumers.trainer.learner import Learner
 from consumers.trainer.model import load_model, load_tokenizer
 from consumers.trainer.session import TrainerSession
 from schemas.config.run import RunConfig
+from schemas.errors import ModelError
 from schemas.moe_blocks import moe_layout
+from schemas.routed_experts import MoeLayout
 
 
 def train(config: RunConfig, session: TrainerSession) -> None:
@@ -20,7 +24,7 @@ def train(config: RunConfig, session: TrainerSession) -> None:
 
     text = model.config.get_text_config()
     max_positions = getattr(text, "max_position_embeddings", None)
-    session.announce_model(moe_layout(model), vocab_size=text.vocab_size, max_positions=max_positions)
+    session.announce_model(_layout(model, config), vocab_size=text.vocab_size, max_positions=max_positions)
     is_base_model = session.start_step == 0 and not config.model.random_init
     session.publish_weights(session.start_step, None if is_base_model else exporter.save)
 
@@ -29,3 +33,13 @@ def train(config: RunConfig, session: TrainerSession) -> None:
         session.publish_weights(step.number, exporter.save)
         if session.checkpoint_due(step.number):
             session.save_checkpoint(step.number, partial(save_checkpoint, learner.optimizer, step.number))
+
+
+def _layout(model: nn.Module, config: RunConfig) -> MoeLayout | None:
+    """Without replay, a model whose routing fits no layout trains as a dense one does, with no routes."""
+    try:
+        return moe_layout(model)
+    except ModelError:
+        if config.trainer.replay_routes:
+            raise
+        return None

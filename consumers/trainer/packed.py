@@ -2,8 +2,10 @@
 
 import enum
 import functools
+import inspect
+import logging
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +16,14 @@ from consumers.trainer.pass_binding import PassBinding
 from consumers.trainer.routing import replay_routes
 from schemas.errors import ModelError, RoutingError
 from schemas.moe_blocks import MoeBlocks, capture_routes, decoder_stack, find_moe_blocks, model_type
-from schemas.routed_experts import filler_routes
+
+log = logging.getLogger("rollbus.trainer")
 
 # These kinds of layer depend on the distance between tokens alone. Others, such as chunked or block-sparse attention,
 # may count from the start of the row, and would show it only on samples far longer than the proof's.
 _SHIFTABLE_LAYERS = {"full_attention", "sliding_attention", "linear_attention", "conv", "moe", "mlp"}
-_PROBE_LENGTHS = (5, 9, 3)
+# Equal, so that rows need no padding and a pass with the model's own routes repeats the free one exactly.
+_PROBE_LENGTHS = (7, 7)
 
 
 @dataclass(frozen=True)
@@ -66,20 +70,21 @@ class Packing(enum.Enum):
             raise RoutingError(f"samples of {sum(lengths)} tokens in all came with {len(tokens)} tokens, {rows} routes")
         if replay and routes is None and find_moe_blocks(model):
             raise RoutingError("replay is on and the model has MoE layers, but the micro-batch has no routes")
-        positions = _positions(lengths).to(tokens.device)
         places = None
         if self is Packing.ROW_PER_SAMPLE:
             places = _places(lengths).to(tokens.device)
-            tokens, routes = _as_rows(model, tokens, routes, places, len(lengths), max(lengths))
+            grid = _grid(places, len(lengths), max(lengths))
+            # torch cannot index uint16.
+            tokens, routes = tokens.long()[grid], None if routes is None else routes.int()[grid.to(routes.device)]
         else:
-            tokens, routes = tokens[None], None if routes is None else routes[None]
-            kwargs["position_ids"] = positions[None]
+            tokens, routes = tokens.long()[None], None if routes is None else routes[None]
+            kwargs["position_ids"] = _positions(lengths).to(tokens.device)[None]
         with ExitStack() as contexts:
             if self is Packing.SPLIT_MIXERS:
                 contexts.enter_context(_mixers_of(model).binding.bind(lengths))
             run = None if routes is None else contexts.enter_context(replay_routes(model, routes, force=replay))
             # With a cache or an attention mask, transformers ignores restarting positions and says nothing.
-            output = model(input_ids=tokens.long(), attention_mask=None, use_cache=False, **kwargs)
+            output = model(input_ids=tokens, attention_mask=None, use_cache=False, **kwargs)
             disagrees = None if run is None or run.disagrees is None else _flatten(run.disagrees, places)
             yield PackedOutput(output, disagrees, places)
 
@@ -99,16 +104,11 @@ def _flatten(values: torch.Tensor, places: torch.Tensor | None) -> torch.Tensor:
     return flat if places is None else flat[places]
 
 
-def _as_rows(
-    model: nn.Module, tokens: torch.Tensor, routes: torch.Tensor | None, places: torch.Tensor, rows: int, width: int
-) -> tuple[torch.Tensor, torch.Tensor | None]:
-    grid = torch.zeros(rows * width, dtype=torch.int64, device=tokens.device).index_copy(0, places, tokens.long())
-    found = None if routes is None else find_moe_blocks(model)
-    if routes is None or found is None or routes.shape[1:] != (len(found.blocks), found.layout.top_k):
-        return grid.view(rows, width), None if routes is None else routes[None]  # For replay_routes to refuse.
-    filled = torch.from_numpy(filler_routes(rows * width, found.layout)).to(routes.device, torch.int64)
-    filled.index_copy_(0, places.to(routes.device), routes.long())
-    return grid.view(rows, width), filled.unflatten(0, (rows, width))
+def _grid(places: torch.Tensor, rows: int, width: int) -> torch.Tensor:
+    """The token in each cell. Spare cells go round the real tokens, so they load the experts as evenly as those do."""
+    grid = torch.arange(rows * width, device=places.device) % len(places)
+    grid[places] = torch.arange(len(places), device=places.device)
+    return grid.view(rows, width)
 
 
 def _find_mixers(model: nn.Module) -> list[nn.Module]:
@@ -146,27 +146,33 @@ def _mixers_of(model: nn.Module) -> _Mixers:
 def prove_model(model: nn.Module, *, replay: bool) -> Packing:
     """Prove on the loaded model that replay takes effect, and find the cheapest layout in which samples do not leak.
 
-    It takes six forward passes of under 30 tokens, the same on every rank, and leaves the model as it was.
+    It takes at most six forward passes of 14 tokens, the same on every rank, and changes no weight and no mode.
+    `ROW_PER_SAMPLE` is proved too, so a caller may use it in place of the result.
     Raises `ModelError`, naming the model's type, if either cannot be shown.
     """
     with _probing(model):
-        probe = _Probe(model)
         try:
-            probe.prove_replay()
-        except ModelError:
+            probe = _Probe(model, find_moe_blocks(model))
+        except ModelError as error:
             if replay:
                 raise
-            probe.route_freely()
-        exact = [packing for packing in _candidates(model) if probe.is_exact(packing)]
-    if not exact:
-        raise ModelError(f"{model_type(model)}: a token's output depends on later tokens or on other samples")
-    return exact[0]
+            log.warning("route_disagreement may not be measured on this model: %s", error)
+            probe = _Probe(model, None, routes_freely=True)
+        if not probe.is_exact(Packing.ROW_PER_SAMPLE):
+            raise ModelError(f"{model_type(model)}: a token's output depends on later tokens or on other samples")
+        packing = _one_row_layout(model)
+        return packing if packing and probe.is_exact(packing) else Packing.ROW_PER_SAMPLE
 
 
-def _candidates(model: Any) -> list[Packing]:
-    if not set(getattr(model.config.get_text_config(), "layer_types", None) or ()) <= _SHIFTABLE_LAYERS:
-        return [Packing.ROW_PER_SAMPLE]
-    return [Packing.SPLIT_MIXERS if _find_mixers(model) else Packing.ONE_ROW, Packing.ROW_PER_SAMPLE]
+def _one_row_layout(model: Any) -> Packing | None:
+    kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
+    if not kinds <= _SHIFTABLE_LAYERS:
+        return None
+    mixers = _find_mixers(model)
+    # Only the hidden states are split by sample, so a mixer must read no other per-token input.
+    if any("position" in name for mixer in mixers for name in inspect.signature(type(mixer).forward).parameters):
+        return None
+    return Packing.SPLIT_MIXERS if mixers else Packing.ONE_ROW
 
 
 @contextmanager
@@ -183,70 +189,63 @@ def _probing(model: nn.Module) -> Iterator[None]:
 
 
 class _Probe:
-    """Three short samples, and their logits with a row each and free routing."""
+    """Two short samples and their logits with a row each. Making one proves replay on the blocks `found`."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, found: MoeBlocks | None, *, routes_freely: bool = False) -> None:
         self._model = model
         self._vocab = min(model.config.get_text_config().vocab_size, 1000)  # Image and audio markers come later.
         tokens = torch.randint(self._vocab, (sum(_PROBE_LENGTHS),), generator=torch.Generator().manual_seed(0))
         self._tokens = tokens.to(model.device)
-        self._routes: torch.Tensor | None = None
-        self._reference = self._logits(Packing.ROW_PER_SAMPLE, self._tokens, None)
-        if not self._reference.isfinite().all():
-            raise ModelError(f"{model_type(model)}: its logits are not finite")
+        with capture_routes(model) if found else nullcontext() as capture:
+            free = self._logits(Packing.ROW_PER_SAMPLE, self._tokens, None)
+            self._routes = capture.take() if capture else None
+        self._require(bool(free.isfinite().all()), "its logits are not finite")
         # What another order of summation may cost. Wrong positions or a wrong mask cost far more.
-        self._rounding = max(torch.finfo(self._reference.dtype).eps, torch.finfo(model.dtype).eps, 1e-4) ** 0.5
-        self._noise = 0.0
-
-    def prove_replay(self) -> None:
-        found = find_moe_blocks(self._model)
-        _, own = self._captured(None) if found else (None, None)
-        again = self._logits(Packing.ROW_PER_SAMPLE, self._tokens, own)
-        self._noise = _distance(again, self._reference)  # Zero, unless the kernels do not repeat themselves.
-        if self._noise > self._rounding:
-            raise ModelError(f"{model_type(self._model)}: the same tokens and routes do not give the same logits")
-        if found and own is not None:
-            self._prove_other_routes(found, (own + found.layout.num_experts // 2) % found.layout.num_experts)
-        self._routes = own
-
-    def route_freely(self) -> None:
-        """Without fixed routes, one sample changes the size of the others' expert batches, and so their rounding."""
-        self._noise = self._rounding / 8
+        self._rounding = max(torch.finfo(free.dtype).eps, torch.finfo(model.dtype).eps, 1e-4) ** 0.5
+        self._reference = self._logits(Packing.ROW_PER_SAMPLE, self._tokens, self._routes)
+        noise = _distance(self._reference, free)  # Zero, unless the kernels do not repeat themselves.
+        self._require(noise <= self._rounding, "the same tokens and routes do not give the same logits")
+        # Fixed routes keep every shape, and so every bit. Free ones let a sample resize the others' expert batches.
+        self._slack = self._rounding / 2 if routes_freely else 4 * noise
+        if found and self._routes is not None:
+            experts = found.layout.num_experts
+            self._prove_reach(found, (self._routes + experts // 2) % experts)
 
     def is_exact(self, packing: Packing) -> bool:
-        """The middle sample must not move when all before it and its own last token change."""
-        first, second, _ = _PROBE_LENGTHS
-        kept = slice(first, first + second - 1)
+        """The second sample must not move when the first one and its own last token change."""
+        kept = slice(_PROBE_LENGTHS[0], -1)
         changed = (self._tokens + 1) % self._vocab
         changed[kept] = self._tokens[kept]
-        before = self._logits(packing, self._tokens, self._routes)
+        in_rows = packing is Packing.ROW_PER_SAMPLE
+        before = self._reference if in_rows else self._logits(packing, self._tokens, self._routes)
         after = self._logits(packing, changed, self._routes)
-        sealed = _distance(after[kept], before[kept]) <= 4 * self._noise
+        sealed = _distance(after[kept], before[kept]) <= self._slack
         return sealed and _distance(before, self._reference) <= self._rounding
 
-    def _prove_other_routes(self, found: MoeBlocks, routes: torch.Tensor) -> None:
+    def _prove_reach(self, found: MoeBlocks, routes: torch.Tensor) -> None:
+        """Routes that the model would not choose must arrive at its experts, each with some weight."""
         weights: list[torch.Tensor] = []
+
+        def note_weights(experts: nn.Module, args: Any) -> None:
+            weights.append(args[2])
+
         with ExitStack() as hooks:
+            capture = hooks.enter_context(capture_routes(self._model))
             for block in found.blocks:
                 if block.hands_ids_to_experts:
-                    hook = block.experts.register_forward_pre_hook(
-                        lambda _, args: weights.append(args[2]), prepend=True
-                    )
-                    hooks.enter_context(hook)
-            _, ran = self._captured(routes)
-        if not torch.equal(ran.sort().values, routes.sort().values):
-            raise ModelError(f"{model_type(self._model)}: replayed routes do not reach its experts")
-        if not all((layer.abs() > 0).all() for layer in weights):
-            raise ModelError(f"{model_type(self._model)}: a replayed expert gets no weight")
-
-    def _captured(self, routes: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
-        with capture_routes(self._model) as capture:
-            logits = self._logits(Packing.ROW_PER_SAMPLE, self._tokens, routes)
-            return logits, capture.take()[_places(list(_PROBE_LENGTHS))]
+                    hooks.enter_context(block.experts.register_forward_pre_hook(note_weights, prepend=True))
+            self._logits(Packing.ROW_PER_SAMPLE, self._tokens, routes)
+        arrived = torch.equal(capture.take().sort().values, routes.sort().values)
+        self._require(arrived, "replayed routes do not reach its experts")
+        self._require(all((layer.abs() > 0).all() for layer in weights), "a replayed expert gets no weight")
 
     def _logits(self, packing: Packing, tokens: torch.Tensor, routes: torch.Tensor | None) -> torch.Tensor:
         with packing.forward(self._model, tokens, _PROBE_LENGTHS, routes, replay=routes is not None) as out:
             return out.flatten(out.output.logits)
+
+    def _require(self, holds: bool, otherwise: str) -> None:
+        if not holds:
+            raise ModelError(f"{model_type(self._model)}: {otherwise}")
 
 
 def _distance(logits: torch.Tensor, reference: torch.Tensor) -> float:

@@ -4,12 +4,13 @@ Only the choice is replayed. While a router runs, its `topk` over the experts is
 scores, so the model's own code makes the gate weights from its own logits, and the router still learns.
 """
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
@@ -28,18 +29,21 @@ class Replay:
     """`[batch, tokens, moe_layers, top_k]`."""
     force: bool
     disagrees: torch.Tensor | None = None
-    """After a forward pass, `[batch, tokens, moe_layers]`: where the router's own set of experts was another."""
+    """After a forward pass, `[batch, tokens, moe_layers]`: where the router's own set of experts was another.
+
+    It stays None if routes are only compared and a router is out of reach.
+    """
 
 
 @contextmanager
-def replay_routes(model: nn.Module, routes: torch.Tensor, *, force: bool = True) -> Iterator[Replay]:
+def replay_routes(model: nn.Module, routes: torch.Tensor | np.ndarray, *, force: bool = True) -> Iterator[Replay]:
     """Send the tokens of each forward pass in the block to `routes`: `[batch, tokens, moe_layers, top_k]` integers.
 
     The routes stay with that pass, so its backward is right under activation checkpointing wherever it is called.
     With `force=False` the routers choose freely and are only compared with the routes.
     """
     routers = _routers_of(model)
-    replay = Replay(_checked_copy(routes, routers.layout), force)
+    replay = Replay(_checked_copy(torch.as_tensor(routes), routers.layout), force)
     with routers.binding.bind(replay):
         yield replay
 
@@ -71,6 +75,7 @@ class _Slot:
         self.top_k = layout.top_k
         self.ids: torch.Tensor | None = None
         self.force = False
+        self.for_backward = False
         self.disagrees: torch.Tensor | None = None
 
     def settle(self, own: torch.Tensor) -> torch.Tensor:
@@ -91,6 +96,10 @@ class _PinTopk(TorchFunctionMode):
         self.slot = slot
         self.router = router
         self.masked: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    def run(self, forward: Any, args: Any, kwargs: Any) -> Any:
+        with self:
+            return forward(*args, **kwargs)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.answer(func, args, func(*args, **(kwargs or {})))
@@ -123,11 +132,16 @@ class _PinMaxima(_PinTopk):
 
     ids: torch.Tensor | None = None
 
+    def run(self, forward: Any, args: Any, kwargs: Any) -> Any:
+        training, self.router.training = self.router.training, False  # In training it would sample its experts.
+        try:
+            return super().run(forward, args, kwargs)
+        finally:
+            self.router.training = training
+
     def answer(self, func: Any, args: Any, result: Any) -> Any:
         if func is not torch.Tensor.max:
             return result
-        if self.router.training:
-            raise ModelError("phimoe samples its experts in training mode; call eval() on its routers to replay routes")
         scores = args[0]
         if self.ids is None:
             self.ids = self.slot.settle(scores.topk(self.slot.top_k).indices)
@@ -138,11 +152,17 @@ class _PinMaxima(_PinTopk):
 _ADAPTERS = {"DeepseekV4HashRouter": _PinTable, "PhimoeTopKRouter": _PinMaxima}
 
 
-def _route(slot: _Slot, pin: type[_PinTopk], router: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
+def _in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def _route(router: Any, *args: Any, **kwargs: Any) -> Any:
+    slot, pin, forward = router._rollbus_route
     if slot.ids is None:
         return forward(*args, **kwargs)
-    with pin(slot, router):
-        return forward(*args, **kwargs)
+    if not torch.compiler.is_compiling() and _in_backward() and not slot.for_backward:
+        raise RoutingError("a layer is being recomputed for a forward pass that these routes were not given to")
+    return pin(slot, router).run(forward, args, kwargs)
 
 
 class _Routers:
@@ -154,8 +174,9 @@ class _Routers:
         self._slots = [_Slot(found.layout) for _ in found.blocks]
         for slot, block in zip(self._slots, found.blocks, strict=True):
             pin = _ADAPTERS.get(type(block.router).__name__, _PinTopk)
-            wrapped: Callable[..., Any] = functools.partial(_route, slot, pin, block.router, block.router.forward)
-            block.router.forward = wrapped
+            vars(block.router)["_rollbus_route"] = (slot, pin, block.router.forward)
+            # A method, because torch.compile tells partials apart by identity and would compile each layer anew.
+            block.router.forward = MethodType(_route, block.router)
         stack = decoder_stack(model)
         self.binding: PassBinding[Replay] = PassBinding(stack, self._point_at)
         stack.register_forward_hook(self._after_forward)
@@ -164,6 +185,7 @@ class _Routers:
         for index, slot in enumerate(self._slots):
             slot.ids = replay.routes[:, :, index].flatten(0, 1) if replay else None
             slot.force = replay is not None and replay.force
+            slot.for_backward = _in_backward()
             slot.disagrees = None
 
     def _after_forward(self, stack: nn.Module, args: Any, output: Any) -> None:
@@ -175,6 +197,8 @@ class _Routers:
             raise RoutingError(f"routes are for {list(shape)} tokens, but the model ran {list(output[0].shape[:2])}")
         layers = []
         for layer, slot in zip(self.layout.moe_layers, self._slots, strict=True):
+            if slot.disagrees is None and not replay.force:
+                return
             if slot.disagrees is None:
                 raise ModelError(f"{self._name}: replay cannot reach layer {layer}, whose router calls no plain top-k")
             layers.append(slot.disagrees.reshape(shape))

@@ -1,12 +1,13 @@
 import pytest
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from consumers.trainer.export import Exporter
 from consumers.trainer.learner import Learner
 from consumers.trainer.model import load_model, load_tokenizer
 from schemas.errors import RunError
 from tests.consumers.trainer.training import assert_identical, numbered_step, run_config
+from tests.tiny_models import tiny_config
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -26,6 +27,17 @@ def test_each_export_loads_as_the_model_of_its_step_and_uses_the_hubs_names(tmp_
     assert "model.layers.1.mlp.experts.7.gate_proj.weight" in load_file(directory / "model.safetensors")
     exported = AutoTokenizer.from_pretrained(directory)
     assert (exported.get_vocab(), exported.chat_template) == (tokenizer.get_vocab(), tokenizer.chat_template)
+
+
+def test_a_checkpoint_with_a_vision_tower_is_exported_as_its_text_tensors_under_their_own_names(tmp_path):
+    AutoModelForImageTextToText.from_config(tiny_config("qwen3_5_moe")).save_pretrained(tmp_path / "base")
+    base = load_file(tmp_path / "base/model.safetensors")
+
+    Exporter(load_model(run_config(tmp_path / "base")), load_tokenizer(run_config().model)).save(tmp_path / "out")
+
+    text = {name: tensor for name, tensor in base.items() if ".visual." not in name}
+    assert len(text) < len(base)
+    assert_identical(load_file(tmp_path / "out/model.safetensors"), text)
 
 
 def test_weights_that_cannot_be_written_are_reported_with_their_place(tmp_path):

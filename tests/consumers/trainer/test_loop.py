@@ -1,9 +1,11 @@
+import pytest
 from click.testing import CliRunner
 from safetensors.torch import load_file
 
 from consumers.trainer.__main__ import main
 from consumers.trainer.loop import train
-from tests.consumers.trainer.training import assert_identical, numbered_step, run_config, write_model
+from schemas.errors import ModelError
+from tests.consumers.trainer.training import assert_identical, numbered_step, run_config, sample, step_of, write_model
 
 
 class RecordingSession:
@@ -56,6 +58,20 @@ def test_a_pretrained_model_is_not_exported_before_it_has_changed(tmp_path):
     train(run_config(write_model(tmp_path / "model", "granitemoe")), session)
 
     assert [step for step, weights in session.weights.items() if weights is None] == [0]
+
+
+def test_a_model_whose_routes_fit_no_layout_is_refused_with_replay_and_trains_without(tmp_path):
+    model = write_model(tmp_path / "model", "jetmoe", num_experts_per_tok=1, kv_channels=8)
+    session = RecordingSession(tmp_path)
+    session.steps = lambda: [step_of([sample(9, 0), sample(5, 1)], routes=False)]
+
+    with pytest.raises(ModelError, match=r"^jetmoe: "):
+        train(run_config(model), session)
+    assert not session.weights
+    train(run_config(model, replay_routes=False), session)
+
+    assert session.announced[0] is None
+    assert session.metrics[1]["grad_norm"] > 0
 
 
 def test_several_ranks_are_refused_before_anything_starts(tmp_path):
