@@ -9,7 +9,7 @@ from pathlib import Path
 from deploy.nats_server import nats_command
 from deploy.placement import BrokerPlace, EnginePlace, Node, Placement, TrainingPlace
 from deploy.probes import HeartbeatProbe, HttpProbe, NatsProbe, Probe
-from router.vllm_router import LIVENESS_PATH, router_command
+from router.vllm_router import LIVENESS_PATH, ROUTER_ENV, router_command
 from schemas.config.run import RunConfig
 from schemas.run_dir import RunDir
 
@@ -97,8 +97,7 @@ def _router(config: RunConfig, placement: Placement, engines: list[ProcessSpec])
         lifetime=Lifetime.SERVES,
         probe=HttpProbe(listener.url + LIVENESS_PATH),
         after={engine.name: engine.probe for engine in engines},
-        # The router talks to nothing but engines, which a site's HTTP proxy cannot reach.
-        env=_env() | {"NO_PROXY": "*", "no_proxy": "*"},
+        env=ROUTER_ENV,
         url=listener.url,
     )
 

@@ -8,9 +8,8 @@ from pathlib import Path
 import msgspec
 
 from deploy.plan import ProcessSpec
-from router.endpoints import launcher_has_gone
 from schemas.errors import RunError
-from schemas.live import Heartbeat, Progress, read_addresses, read_heartbeats, read_progress
+from schemas.live import Heartbeat, Progress, launcher_has_gone, read_addresses, read_heartbeats, read_progress
 from schemas.run_dir import RunDir, write_atomically
 
 _STALE_HEARTBEAT_S = 60
@@ -44,9 +43,8 @@ def read_status(run_dir: RunDir) -> Status:
     """Covers services started by hand too, through their heartbeats."""
     if not run_dir.config.exists() and not run_dir.live.exists():
         raise RunError(f"{run_dir.path} is not a run directory")
-    gone = launcher_has_gone(run_dir)
-    processes = [] if gone else _read_processes(run_dir.processes)
-    addresses = None if gone else read_addresses(run_dir)
+    processes = [] if launcher_has_gone(run_dir) else _read_processes(run_dir.processes)
+    addresses = read_addresses(run_dir)
     beating = _beating(run_dir)
     listed = {entry.pid for entry in processes}
     processes += [

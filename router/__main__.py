@@ -9,7 +9,7 @@ import httpx
 
 from router.endpoints import find_addresses
 from router.ports import PortClaims
-from router.vllm_router import router_command
+from router.vllm_router import ROUTER_ENV, router_command
 from schemas.config.options import service_command
 from schemas.config.run import RunConfig
 from schemas.errors import ConfigError, EngineError
@@ -40,7 +40,7 @@ def main(config: RunConfig, run_dir: RunDir) -> None:
             metrics_port=metrics_port,
             startup_timeout_s=timeout_s,
         )
-        os.execve(command[0], command, os.environ | {"PYTHONSAFEPATH": "1"})
+        os.execve(command[0], command, os.environ | ROUTER_ENV)
 
 
 def _wait_for(engines: Sequence[EngineAddress], timeout_s: float) -> None:

@@ -1,8 +1,5 @@
 """Where the one public URL and the engines behind it are."""
 
-import fcntl
-import os
-
 from schemas.config.inference import InferenceConfig
 from schemas.config.run import RunConfig
 from schemas.errors import ConfigError
@@ -12,23 +9,7 @@ from schemas.run_dir import RunDir
 
 def find_addresses(config: RunConfig, run_dir: RunDir) -> Addresses:
     """The launcher's addresses while it runs, else those that the config gives services started by hand."""
-    addresses = read_addresses(run_dir)
-    if addresses is not None and not launcher_has_gone(run_dir):
-        return addresses
-    return _from_config(config.inference)
-
-
-def launcher_has_gone(run_dir: RunDir) -> bool:
-    """Whether the run's last launcher is known to have ended, however it did.
-
-    One on another host is never known to have: not every cluster file system shows a lock to other hosts.
-    """
-    try:
-        with (run_dir.live / "launcher.lock").open() as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            return lock.read().endswith(f" on {os.uname().nodename}")
-    except (FileNotFoundError, BlockingIOError):
-        return False
+    return read_addresses(run_dir) or _from_config(config.inference)
 
 
 def http_url(host: str, port: int) -> str:

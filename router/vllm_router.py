@@ -10,6 +10,15 @@ from schemas.live import EngineAddress
 LIVENESS_PATH = "/liveness"
 """Answers for the router alone. Its `/health` also fails while an engine is being replaced."""
 
+ROUTER_ENV = {
+    "PYTHONSAFEPATH": "1",
+    # It talks to nothing but engines, which a site's HTTP proxy cannot reach.
+    "NO_PROXY": "*",
+    "no_proxy": "*",
+    # `--log-level warning` has no effect, and the default writes several lines for each request.
+    "RUST_LOG": "warn",
+}
+
 # The router has no way to turn this off. A group's own deadline, which knows about pauses, is the one that counts.
 _REQUEST_TIMEOUT_S = 365 * 24 * 3600
 
@@ -35,7 +44,6 @@ def router_command(
         *("--worker-startup-timeout-secs", str(math.ceil(startup_timeout_s)), "--worker-startup-check-interval", "1"),
         *("--health-check-interval-secs", "1", "--health-check-timeout-secs", "10"),
         *("--health-failure-threshold", "2", "--health-success-threshold", "1"),
-        *("--log-level", "warning"),
         *_engine_arguments(engines),
     ]
 

@@ -1,5 +1,7 @@
 """What the processes of a live run tell each other through `RunDir.live`, so that it works while the bus is down."""
 
+import fcntl
+import os
 from typing import Literal
 
 import msgspec
@@ -65,7 +67,23 @@ def write_addresses(run_dir: RunDir, addresses: Addresses | None) -> None:
         write_atomically(path, msgspec.json.encode(addresses))
 
 
+def launcher_has_gone(run_dir: RunDir) -> bool:
+    """Whether the run's last launcher is known to have ended, however it did.
+
+    One on another host is never known to have: not every cluster file system shows a lock to other hosts.
+    """
+    try:
+        with (run_dir.live / "launcher.lock").open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            return lock.read().endswith(f" on {os.uname().nodename}")
+    except (FileNotFoundError, BlockingIOError):
+        return False
+
+
 def read_addresses(run_dir: RunDir) -> Addresses | None:
+    """None without a launcher, also when a killed one has left its file behind."""
+    if launcher_has_gone(run_dir):
+        return None
     try:
         return msgspec.json.decode((run_dir.live / "addresses.json").read_bytes(), type=Addresses)
     except FileNotFoundError:

@@ -71,7 +71,8 @@ def routed(directory, roles):
         write_addresses(RunDir(directory), Addresses(url=f"http://127.0.0.1:{port}", engines=listed))
         log = directory / "log"
         command = [sys.executable, "-m", "router", "--out", directory, "--set", f"inference.server.port={port}"]
-        router = stack.enter_context(subprocess.Popen(command, stderr=stack.enter_context(log.open("w"))))
+        output = stack.enter_context(log.open("w"))
+        router = stack.enter_context(subprocess.Popen(command, stdout=output, stderr=output))
         stack.callback(router.kill)
         client = stack.enter_context(httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60))
         until(lambda: f"waiting for {listed[-1].name} at {listed[-1].url}" in log.read_text())
@@ -136,3 +137,4 @@ def test_a_disaggregated_request_goes_to_prefill_and_then_to_decode(tmp_path):
 
     assert prefill.requests[0]["sampling_params"]["max_tokens"] == 1
     assert decode.requests[0]["kv_transfer_params"] == {"from": "prefill"}
+    assert "INFO" not in (tmp_path / "log").read_text()
