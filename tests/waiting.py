@@ -4,11 +4,11 @@ import asyncio
 import time
 
 
-def wait_until(condition, timeout_s=120):
+def wait_until(condition, timeout_s=120, what="a condition"):
     """The first true value of `condition()`."""
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"still false after {timeout_s} s"
+        assert time.monotonic() < deadline, f"waited {timeout_s} s for {what}"
         time.sleep(0.05)
     return value
 

@@ -6,10 +6,8 @@ import pty
 import signal
 import socket
 import subprocess
-import sys
-import time
 from contextlib import suppress
-from pathlib import Path
+from functools import partial
 from urllib.parse import urlsplit
 
 import httpx
@@ -20,92 +18,17 @@ from click.testing import CliRunner
 from deploy.cli import main
 from schemas.config.loading import load_config
 from schemas.config.run import demo_config_path
+from tests.deploy.launching import alive, listening
+from tests.waiting import wait_until
 
 ROLES = {"nats", "router", "engine", "rollouts", "packer", "trainer", "engine_admin", "recorder", "monitor"}
 INFERENCE = ("inference", demo_config_path())
 FREE_PORTS = ("inference.server.port=0", "inference.backend_port=0")
 
 
-def until(condition, what):
-    deadline = time.monotonic() + 120
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.05)
-    return result
-
-
-def alive(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
-def listening(url):
-    with socket.socket() as client:
-        return client.connect_ex((urlsplit(url).hostname, urlsplit(url).port)) == 0
-
-
-class Launch:
-    def __init__(self, out, *overrides, command=("demo",), faults=None, stdout=None):
-        self.out = out
-        self.tmp = out.with_name(f"{out.name} tmp")
-        self.tmp.mkdir(exist_ok=True)
-        for name, fault in (faults or {}).items():
-            self.inject(name, fault)
-        self._output = self.tmp.with_name(f"output-{time.monotonic_ns()}")
-        script = Path(__file__).with_name("with_stand_ins.py")
-        with self._output.open("w") as output:
-            self.process = subprocess.Popen(
-                [sys.executable, script, *command, "--out", out, *(f"--set={each}" for each in overrides)],
-                stdout=stdout or output,
-                stderr=output,
-                env=os.environ | {"TMPDIR": str(self.tmp), "TERM": "xterm"},
-            )
-
-    @property
-    def output(self):
-        return self._output.read_text()
-
-    @property
-    def processes(self):
-        return {entry["name"]: entry for entry in json.loads((self.out / "processes.json").read_text())}
-
-    def inject(self, name, fault):
-        (self.out / "faults").mkdir(parents=True, exist_ok=True)
-        (self.out / "faults" / name).write_text(fault)
-
-    def wait_until(self, condition, what):
-        until(lambda: self.process.poll() is not None or condition(), what)
-        assert self.process.poll() is None, self.output
-
-    def wait_until_up(self):
-        self.wait_until(lambda: "every process is up" in self.output, "the start")
-        return self
-
-    def descendants(self):
-        return psutil.Process(self.process.pid).children(recursive=True)
-
-    def wait(self):
-        return self.process.wait(120)
-
-    def finish(self):
-        (self.out / "finish").touch()
-        assert self.wait() == 0, self.output
-
-
 @pytest.fixture
-def launch(tmp_path):
-    launches = []
-
-    def start(*overrides, out="run", **options):
-        launches.append(Launch(tmp_path / out, *overrides, **options))
-        return launches[-1]
-
-    yield start
-    for each in launches:
-        each.process.kill()
-        each.process.wait()
+def launch(launch):
+    return partial(launch, stand_ins=True)
 
 
 def status_of(run):
@@ -163,7 +86,7 @@ def test_no_descendant_port_or_file_outlives_the_launcher(launch, number):
 
     assert run.wait() == (143 if number == signal.SIGTERM else -9)
     if number == signal.SIGKILL:
-        until(lambda: not any(map(alive, descendants)), "every descendant to die")
+        wait_until(lambda: not any(map(alive, descendants)), what="every descendant to die")
     else:
         stopped = (run.out / "stopped").read_text().split()
         assert stopped.index("trainer") < stopped.index("recorder") < stopped.index("engine-0")

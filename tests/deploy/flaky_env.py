@@ -1,0 +1,12 @@
+"""The demo's environment, except that the groups of every other task fail."""
+
+from producers.envs.api import DropGroup
+from producers.envs.reverse_digits import ReverseDigits
+
+
+class HalfDropped(ReverseDigits):
+    async def rollout(self, task, chat):
+        reward = await super().rollout(task, chat)
+        if int(task.answer[0]) % 2:
+            raise DropGroup("odd")
+        return reward

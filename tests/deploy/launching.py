@@ -1,0 +1,84 @@
+"""A launcher in a process of its own, and ways to look at what it started."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import psutil
+
+from tests.waiting import wait_until
+
+
+def alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def listening(url):
+    with socket.socket() as client:
+        return client.connect_ex((urlsplit(url).hostname, urlsplit(url).port)) == 0
+
+
+def read_metrics(out):
+    path = out / "metrics.jsonl"
+    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+    return [json.loads(line) for line in lines if line.endswith("\n")]
+
+
+class Launch:
+    def __init__(self, out, *overrides, command=("demo",), faults=None, stdout=None, stand_ins=False):
+        self.out = out
+        self.tmp = out.with_name(f"{out.name} tmp")
+        self.tmp.mkdir(exist_ok=True)
+        for name, fault in (faults or {}).items():
+            self.inject(name, fault)
+        self._output = self.tmp.with_name(f"output-{time.monotonic_ns()}")
+        program = [Path(__file__).with_name("with_stand_ins.py")] if stand_ins else ["-m", "deploy"]
+        with self._output.open("w") as output:
+            self.process = subprocess.Popen(
+                [sys.executable, *program, *command, "--out", out, *(f"--set={each}" for each in overrides)],
+                stdout=stdout or output,
+                stderr=output,
+                env=os.environ | {"TMPDIR": str(self.tmp), "TERM": "xterm"},
+            )
+
+    @property
+    def output(self):
+        return self._output.read_text()
+
+    @property
+    def processes(self):
+        return {entry["name"]: entry for entry in json.loads((self.out / "processes.json").read_text())}
+
+    def inject(self, name, fault):
+        (self.out / "faults").mkdir(parents=True, exist_ok=True)
+        (self.out / "faults" / name).write_text(fault)
+
+    @property
+    def metrics(self):
+        return read_metrics(self.out)
+
+    def wait_until(self, condition, what):
+        wait_until(lambda: self.process.poll() is not None or condition(), 300, what)
+        assert self.process.poll() is None, self.output
+
+    def wait_until_up(self):
+        self.wait_until(lambda: "every process is up" in self.output, "the start")
+        return self
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def wait(self):
+        return self.process.wait(500)
+
+    def finish(self):
+        (self.out / "finish").touch()
+        assert self.wait() == 0, self.output

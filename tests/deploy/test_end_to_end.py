@@ -1,0 +1,52 @@
+"""Whole runs, with nothing standing in for anything."""
+
+import json
+from pathlib import Path
+from statistics import mean
+
+from safetensors.numpy import load_file
+
+from bus.recording import Recording
+from schemas.events import EnginesReported, StepCommitted
+from schemas.run_dir import RunDir
+from tests.deploy.launching import alive
+
+METRICS = {"step", "reward_mean", "loss", "grad_norm", "mismatch_kl", "route_disagreement", "policy_lag", "tokens"}
+ONE_ENGINE = "inference.deployment.engines_per_node=1"
+
+
+def recorded(run, kind):
+    return [record.event for _, record in Recording(RunDir(run.out)).history() if isinstance(record.event, kind)]
+
+
+def test_the_demo_learns_and_ends_on_its_last_weights_with_no_process_left(launch):
+    run = launch("max_steps=40").wait_until_up()
+    processes = run.descendants()
+
+    assert run.wait() == 0, run.output
+    assert not any(map(alive, processes))
+    lines = run.metrics
+    assert [line["step"] for line in lines] == list(range(1, 41))
+    assert all(line.keys() >= METRICS for line in lines)
+    assert mean(line["reward_mean"] for line in lines[-5:]) > mean(line["reward_mean"] for line in lines[:5]) + 0.03
+    assert max(line["policy_lag"] for line in lines) <= 1
+    (weights,) = (run.out / "weights").iterdir()
+    assert weights.name.startswith("40-")
+    assert load_file(weights / "model.safetensors")
+    assert [engine.label for engine in recorded(run, EnginesReported)[-1].engines] == [weights.name] * 2
+    assert json.loads((weights / "config.json").read_text())["mlp_only_layers"] == [0]
+
+
+def test_a_run_with_lag_0_and_half_its_groups_dropped_ends(launch):
+    env = f"env.reverse.type={Path(__file__).with_name('flaky_env.py')}:HalfDropped"
+    run = launch("max_steps=4", "packer.max_policy_lag=0", env, ONE_ENGINE)
+
+    assert run.wait() == 0, run.output
+    assert [(line["step"], line["policy_lag"]) for line in run.metrics] == [(step, 0) for step in (1, 2, 3, 4)]
+    # On-policy, the trainer scores each token as the engine did.
+    assert max(line["mismatch_kl"] for line in run.metrics) < 1e-8
+    books = recorded(run, StepCommitted)[-1].books
+    assert books.trained == 4 * 32
+    assert books.dropped.keys() == {"odd"}
+    assert 0.35 < books.dropped["odd"] / books.opened < 0.65
+    assert books.opened == books.trained + books.dropped["odd"] + len(books.pending)
