@@ -155,12 +155,14 @@ async def _open(client: Client, servers: list[str], options: dict[str, Any], pat
     )
     try:
         await asyncio.wait([connecting, given_up], return_when=asyncio.FIRST_COMPLETED)
-        error = connecting.exception() if connecting.done() else failures[-1]
+        failure = connecting.exception() if connecting.done() else failures[-1]
     finally:
         connecting.cancel()
-    if error:
-        hint = "; start one with `nats-server -js`, or set bus.url" if isinstance(error, ConnectionRefusedError) else ""
-        raise BusError(f"cannot connect to {name}: {_cause(error)}{hint}")
+    if failure:
+        hint = (
+            "; start one with `nats-server -js`, or set bus.url" if isinstance(failure, ConnectionRefusedError) else ""
+        )
+        raise BusError(f"cannot connect to {name}: {_cause(failure)}{hint}")
 
 
 async def _check(connection: Connection) -> None:

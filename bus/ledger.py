@@ -35,7 +35,7 @@ class Horizon(NamedTuple):
 
     step: int
     sequence: int
-    """Earlier entries are not needed, except for the last of each subject."""
+    """Earlier entries are not needed, except for the one in effect on each subject."""
     group: int
     """Every earlier group was trained by `step`, or dropped."""
 
@@ -52,6 +52,8 @@ class Ledger:
         self.sequence = 0
         self.last: dict[str, int] = {}
         """By subject, the sequence of its last entry."""
+        self._in_effect: dict[str, int] = {}
+        """The same, leaving out entries that were set aside or came too late to count."""
         self.model: ModelAnnounced | None = None
         self.wanted: WeightsPublished | None = None
         self.engines: list[EngineState] = []
@@ -92,6 +94,10 @@ class Ledger:
     def checkpoint_step(self) -> int:
         return self.checkpoint.step if self.checkpoint else 0
 
+    def needed_from(self, subject: str) -> int:
+        """The entries on `subject` before this sequence can go, and every reader still gets this ledger."""
+        return min(self.horizon.sequence, self._in_effect.get(subject, self.last[subject]))
+
     def apply(self, sequence: int, subject: str, event: Event) -> None:
         self.sequence = self.last[subject] = sequence
         match event:
@@ -117,6 +123,9 @@ class Ledger:
                 self.model = event
             case RunFinished():
                 self.finished_step = event.step
+            case _:
+                return
+        self._in_effect[subject] = sequence
 
     def _open(self, event: GroupsOpened) -> None:
         for group in event.groups:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from typing import NamedTuple
 
@@ -61,12 +61,22 @@ class Log:
             raise
 
     async def last(self, subject: str) -> Entry | None:
-        js, stream, full = self._connection.js, self.streams.log, self._prefix + subject
-        try:
-            message = await self._connection.call("read the log", lambda: js.get_msg(stream, subject=full))
-        except NotFoundError:
-            return None
-        return self._entry(message.seq or 0, 0, message.subject or "", message.data or b"")
+        """The last valid event on `subject`, so that a malformed message hides nothing."""
+        end = await self._last_message(subject)
+        if end is None or not isinstance(end.event, SetAside):
+            return end
+        valid = None
+        async with aclosing(self.follow(subject)) as batches:
+            async for batch in batches:
+                valid = next((entry for entry in reversed(batch) if not isinstance(entry.event, SetAside)), valid)
+                if batch[-1].sequence >= end.sequence:
+                    break
+        return valid
+
+    async def end(self, subject: str) -> int:
+        """The sequence of the last entry on `subject`, valid or not, or 0."""
+        entry = await self._last_message(subject)
+        return entry.sequence if entry else 0
 
     async def holds(self, sequence: int, digest: int | None) -> bool:
         """Whether the broker still has the history in which `sequence` had this digest."""
@@ -81,7 +91,7 @@ class Log:
             return True  # Trimmed, which happens only behind a checkpoint.
         return xxh3_64_intdigest(message.data or b"") == digest
 
-    async def follow(self, subject: str = ">") -> AsyncIterator[list[Entry]]:
+    async def follow(self, subject: str = ">") -> AsyncGenerator[list[Entry], None]:
         """Every entry on `subject`, once and in order, for ever, in batches of what has arrived.
 
         Nothing is acknowledged. The reader's place is a number held here, and the server's consumer is made again from
@@ -91,10 +101,19 @@ class Log:
         while True:
             if not await self.holds(sequence, digest):
                 raise LogReplaced
-            async with aclosing(self._pull(subject, sequence + 1)) as batches:  # type: ignore[type-var]
+            async with aclosing(self._pull(subject, sequence + 1)) as batches:
                 async for batch in batches:
                     sequence, digest = batch[-1].sequence, batch[-1].digest
                     yield batch
+
+    async def _last_message(self, subject: str) -> Entry | None:
+        js, stream, full = self._connection.js, self.streams.log, self._prefix + subject
+        try:
+            message = await self._connection.call("read the log", lambda: js.get_msg(stream, subject=full))
+        except NotFoundError:
+            await self.streams.last_sequence()  # A log that has gone must not pass for an empty one.
+            return None
+        return self._entry(message.seq or 0, 0, message.subject or "", message.data or b"")
 
     async def _publish(self, event: Event, headers: dict[str, str] | None) -> int:
         data = encode_event(event)
@@ -110,7 +129,7 @@ class Log:
 
         return await self._connection.call(f"publish {type(event).__name__}", send)
 
-    async def _pull(self, subject: str, start: int) -> AsyncIterator[list[Entry]]:
+    async def _pull(self, subject: str, start: int) -> AsyncGenerator[list[Entry], None]:
         """Entries from one ephemeral consumer, until it skips a message or falls silent."""
         client, stream = self._connection.client, self.streams.log
         config = ConsumerConfig(

@@ -48,7 +48,7 @@ class PayloadFiles:
             raise RunError(f"cannot write to {self._root}: {error.strerror}") from None
 
     def read(self, payload: Payload, extent: int) -> Bytes:
-        out = np.empty(payload.extents[extent].size, np.uint8)
+        out = _room_for(payload, extent)
         self.read_into([(payload.part(extent), out)])
         return out
 
@@ -76,23 +76,25 @@ class PayloadFiles:
 
     def delete_buckets(self, kind: str, *, below: int) -> None:
         for bucket in (self._root / kind).glob("[0-9]*"):
-            if int(bucket.name) < below:
+            if bucket.name.isdecimal() and int(bucket.name) < below:
                 shutil.rmtree(bucket, ignore_errors=True)
 
     def _read_file(self, payload: Payload, offset: int, out: Bytes) -> None:
         try:
             descriptor = os.open(f"{self._root}/{payload.name}", os.O_RDONLY)
+            try:
+                done = 0
+                while done < len(out):
+                    count = os.preadv(descriptor, [out[done:].data], offset + done)
+                    if not count:
+                        raise PayloadError(f"the payload {self.path(payload)} is cut short")
+                    done += count
+            finally:
+                os.close(descriptor)
         except FileNotFoundError:
             raise PayloadError(f"the payload {self.path(payload)} is missing") from None
-        try:
-            done = 0
-            while done < len(out):
-                count = os.preadv(descriptor, [out[done:].data], offset + done)
-                if not count:
-                    raise PayloadError(f"the payload {self.path(payload)} is cut short")
-                done += count
-        finally:
-            os.close(descriptor)
+        except OSError as error:  # The bytes may well be there, so nothing may be dropped for this.
+            raise RunError(f"cannot read {self.path(payload)}: {error.strerror}") from None
 
 
 class PayloadStore:
@@ -122,7 +124,7 @@ class PayloadStore:
         return await asyncio.to_thread(self._spill, bucket, pieces)
 
     async def read(self, payload: Payload, extent: int) -> Bytes:
-        out = np.empty(payload.extents[extent].size, np.uint8)
+        out = _room_for(payload, extent)
         await self.read_into([(payload.part(extent), out)])
         return out
 
@@ -138,8 +140,20 @@ class PayloadStore:
         if in_files:
             await asyncio.to_thread(self.files.read_into, in_files)
 
-    async def purge_bucket(self, bucket: str) -> None:
-        await self._streams.purge(self._streams.data, f"data.{bucket.replace('/', '.')}.>")
+    async def purge_buckets(self, kind: str, *, below: int) -> None:
+        """Delete from the broker, oldest first. A bucket stored later than one that stays goes in a later call."""
+        while (bucket := await self._oldest_bucket(kind)).isdecimal() and int(bucket) < below:
+            await self._streams.purge(self._streams.data, f"data.{kind}.{bucket}.>")
+
+    async def _oldest_bucket(self, kind: str) -> str:
+        js, stream, prefix = self._connection.js, self._streams.data, f"{self._streams.prefix}.data.{kind}."
+        try:
+            chunk = await self._connection.call(
+                "trim the broker's store", lambda: js.get_msg(stream, seq=1, subject=f"{prefix}*.>", next=True)
+            )
+        except NotFoundError:
+            return ""
+        return (chunk.subject or "").removeprefix(prefix).partition(".")[0]
 
     def _spill(self, bucket: str, pieces: list[list[Bytes]]) -> Payload:
         payload = _describe(bucket, pieces)
@@ -199,6 +213,14 @@ class PayloadStore:
             return False
         _verify(payload, out)
         return True
+
+
+def _room_for(payload: Payload, extent: int) -> Bytes:
+    size = payload.extents[extent].size
+    try:
+        return np.empty(size, np.uint8)
+    except MemoryError:
+        raise PayloadError(f"the payload {payload.name} claims {size} bytes, more than fit in memory") from None
 
 
 def _describe(bucket: str, pieces: list[list[Bytes]]) -> Payload:

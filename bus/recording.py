@@ -9,6 +9,7 @@ import os
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -80,18 +81,20 @@ class Recording:
             header, last, end = _header(file, paths[-1]), None, file.tell()
         for last, end in read_records(paths[-1], may_be_torn=True):  # noqa: B007
             pass
-        os.truncate(paths[-1], end)
-        sync(paths[-1])
+        with writing(paths[-1]):
+            os.truncate(paths[-1], end)
+            sync(paths[-1])
         return SegmentWriter(paths[-1]), header, last
 
     def begin_segment(self, epoch: str, sequence: int, abandoned: Iterable[int] = ()) -> "SegmentWriter":
         path = self._segment(len(self.segments()) + 1)
         header = Header(format=FORMAT, epoch=epoch, sequence=sequence, abandoned=sorted(abandoned))
         draft = path.with_suffix(".new")
-        write_atomically(draft, MAGIC, _frame(header))
-        sync(draft)
-        draft.rename(path)
-        sync(self._directory, self._directory.parent)
+        with writing(path):
+            write_atomically(draft, MAGIC, _frame(header))
+            sync(draft)
+            draft.rename(path)
+            sync(self._directory, self._directory.parent)
         return SegmentWriter(path)
 
     def _segment(self, number: int) -> Path:
@@ -103,13 +106,20 @@ class SegmentWriter:
         self.path = path
 
     def append(self, records: Iterable[Record], *, durably: bool = False) -> None:
-        try:
+        with writing(self.path):
             with self.path.open("ab") as file:
                 file.write(b"".join(map(_frame, records)))
             if durably:
                 sync(self.path)
-        except OSError as error:
-            raise RunError(f"cannot write to {self.path}: {error.strerror}") from None
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Report a full or failing disk in one line."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"cannot write to {path}: {error.strerror}") from None
 
 
 def read_header(path: Path) -> Header:

@@ -27,10 +27,31 @@ T = TypeVar("T")
 name_option = click.option("--name", help="What to call this process in the run's status.")
 
 
-class Pulse:
-    """Tells the supervisor that the event loop turns, and the user what it is waiting for."""
+class WaitNotices:
+    """Which waits to tell the user of: those that last, and one that recurs only once a minute."""
 
     _WORTH_SAYING_BEATS = 2
+    _AGAIN_AFTER_S = 60
+
+    def __init__(self) -> None:
+        self._what: str | None = None
+        self._beats = 0
+        self._said: str | None = None
+        self._said_at = 0.0
+
+    def is_due(self, what: str | None, now: float) -> bool:
+        """Call at each beat, with the wait of that moment."""
+        self._what, self._beats = what, self._beats + 1 if what == self._what else 0
+        if not what or self._beats != self._WORTH_SAYING_BEATS:
+            return False
+        if what == self._said and now - self._said_at < self._AGAIN_AFTER_S:
+            return False
+        self._said, self._said_at = what, now
+        return True
+
+
+class Pulse:
+    """Tells the supervisor that the event loop turns, and the user what it is waiting for."""
 
     def __init__(self, role: str, name: str | None, run_dir: RunDir) -> None:
         self.role = role
@@ -49,7 +70,7 @@ class Pulse:
             self._waits.remove(what)
 
     async def beat(self) -> None:
-        last, beats = None, 0
+        notices = WaitNotices()
         try:
             while True:
                 what = next(reversed(self._waits), None)
@@ -57,8 +78,7 @@ class Pulse:
                     write_heartbeat(
                         self._run_dir, self.name, Heartbeat(role=self.role, pid=os.getpid(), waiting_for=what)
                     )
-                last, beats = what, beats + 1 if what == last else 0
-                if what and beats == self._WORTH_SAYING_BEATS:
+                if notices.is_due(what, time.monotonic()):
                     logger.info("waiting for %s", what)
                 await asyncio.sleep(1)
         finally:
@@ -102,7 +122,7 @@ class Service:
         await self.until(lambda: self.ledger.sequence >= sequence)
 
     async def follow(self, subject: str) -> None:
-        async with aclosing(self.log.follow(subject)) as batches:  # type: ignore[type-var]
+        async with aclosing(self.log.follow(subject)) as batches:
             async for batch in batches:
                 for entry in batch:
                     self.ledger.apply(entry.sequence, entry.subject, entry.event)
@@ -121,7 +141,10 @@ async def background(*coroutines: Coroutine[Any, Any, None]) -> AsyncIterator[No
             for task in tasks:
                 task.cancel()
     except ExceptionGroup as errors:
-        raise errors.exceptions[0] from errors.exceptions[0].__cause__
+        first: Exception = errors
+        while isinstance(first, ExceptionGroup):  # The block may hold task groups of its own.
+            first = first.exceptions[0]
+        raise first from first.__cause__
 
 
 @asynccontextmanager
@@ -135,9 +158,9 @@ async def join(config: RunConfig, run_dir: RunDir, pulse: Pulse, subject: str = 
                     raise RunError(f"no recorder opened the log in {config.supervisor.startup_timeout_s:g} s")
                 await asyncio.sleep(0.1)
         service = Service(config, run_dir, pulse, streams)
-        present = await service.log.last(subject)
+        present = await service.log.end(subject)
         async with background(service.follow(subject)):
-            await service.reach(present.sequence if present else 0)
+            await service.reach(present)
             yield service
 
 

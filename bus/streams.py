@@ -9,12 +9,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from nats.js.api import DiscardPolicy, StreamConfig, StreamInfo
-from nats.js.errors import NotFoundError
+from nats.js.errors import APIError, NotFoundError
 
-from bus.connection import Connection
-from schemas.errors import BusError
+from bus.connection import Connection, is_transient
+from schemas.errors import BusError, ConfigError
 
 _OPEN = "rollbus log, open"
+_KEY_AT_FAULT = {10047: "bus.max_bytes", 10074: "bus.replicas"}
+"""The server gives these refusals the status of a passing fault."""
 
 
 class LogReplaced(BusError):
@@ -53,6 +55,8 @@ class Streams:
         await self.connection.call("open the log", lambda: self.connection.js.update_stream(config))
 
     async def purge(self, stream: str, subject: str, *, before: int | None = None) -> None:
+        if before is not None and before <= 1:
+            return  # The server may take such a bound for none at all.
         js, full = self.connection.js, f"{self.prefix}.{subject}"
         await self.connection.call("trim the broker's store", lambda: js.purge_stream(stream, seq=before, subject=full))
 
@@ -76,8 +80,8 @@ async def create_streams(connection: Connection, namespace: str) -> Streams:
         discard=DiscardPolicy.NEW,
         allow_direct=True,
     )
-    await connection.call("create the payload stream", lambda: connection.js.add_stream(data))
-    await connection.call("create the log", lambda: connection.js.add_stream(_log_config(streams)))
+    await connection.call("create the payload stream", lambda: _add_stream(connection, data))
+    await connection.call("create the log", lambda: _add_stream(connection, _log_config(streams)))
     return streams
 
 
@@ -90,6 +94,17 @@ async def delete_streams(connection: Connection, namespace: str) -> None:
                 await connection.js.delete_stream(name)
 
     await connection.call("delete the run's streams", delete)
+
+
+async def _add_stream(connection: Connection, config: StreamConfig) -> None:
+    try:
+        await connection.js.add_stream(config)
+    except APIError as error:
+        if key := _KEY_AT_FAULT.get(error.err_code or 0):
+            raise ConfigError(f"{connection.name} cannot provide {key}: {error.description}") from None
+        if not is_transient(error):
+            raise BusError(f"{connection.name} refused the run's streams: {error.description}") from None
+        raise
 
 
 def _log_config(streams: Streams) -> StreamConfig:

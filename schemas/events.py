@@ -282,8 +282,8 @@ def decode_event(subject: str, data: bytes) -> Event:
         return SetAside(found_on=subject, size=len(data), reason=f"larger than {MAX_EVENT_BYTES} bytes")
     try:
         event: Event = _decoder.decode(data)
-    except (ValueError, RecursionError) as error:
-        return SetAside(found_on=subject, size=len(data), reason=str(error)[:500])
+    except Exception as error:  # Also what a field's own checks raise, and a length that no memory holds.
+        return SetAside(found_on=subject, size=len(data), reason=str(error)[:500] or type(error).__name__)
     if event.subject != subject:
         return SetAside(found_on=subject, size=len(data), reason=f"{type(event).__name__} belongs on {event.subject}")
     return event

@@ -9,13 +9,15 @@ PayloadName = Annotated[str, Meta(pattern=r"\A(groups|batches)/[0-9]{1,12}/[0-9a
 """Kind, bucket and checksum. It is also a path under `payloads/`, and the pattern keeps it there."""
 
 GROUPS_PER_BUCKET = 64
+MAX_EXTENT_BYTES = 4 << 30
+"""A reader makes room for an extent before it has seen a byte of it. A million tokens' routes take about 1 GB."""
 
 
 class Extent(Struct, frozen=True, array_like=True):
     """A range of a payload that is read and checked by itself."""
 
-    offset: Count
-    size: Count
+    offset: Annotated[int, Meta(ge=0, le=1 << 48)]
+    size: Annotated[int, Meta(ge=0, le=MAX_EXTENT_BYTES)]
     checksum: int
     """XXH3, 64 bits."""
 

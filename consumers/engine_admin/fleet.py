@@ -33,6 +33,7 @@ class _Engine:
     status: EngineStatus | None = None
     """None while it is away, or after a call failed."""
     problem: str | None = None
+    logged_problem: str | None = None
     paused_s: float = 0
 
     @property
@@ -64,18 +65,18 @@ class Fleet:
         await asyncio.gather(*map(self._look, self._engines))
         stale = [engine for engine in self._engines if weights and engine.status and engine.label != weights.label]
         began = time.monotonic()
-        if weights and stale:
-            # Requests that are already frozen would never drain.
-            await self._in_turn(stale, "prefill", lambda engine: self._pause(engine, paused, clear_cache=True))
+        to_pause = [engine for engine in self._engines if engine in stale or (paused and not engine.paused)]
+        await self._in_turn(
+            to_pause, "prefill", lambda engine: self._pause(engine, paused, clear_cache=engine in stale)
+        )
+        if weights:
             await self._each(stale, lambda engine: self._load(engine, weights))
-        if paused:
-            running = [engine for engine in self._engines if not engine.paused]
-            await self._in_turn(running, "prefill", lambda engine: self._pause(engine, True, clear_cache=False))
-        elif weights:
+        if weights and not paused:
             # An engine that failed above has no status, so it is never resumed.
             await self._in_turn([engine for engine in self._engines if engine.paused], "decode", self._resume)
         for engine in stale:
-            engine.paused_s = round(time.monotonic() - began, 4)
+            if engine.status:  # One that keeps failing must not make a new report at every pass.
+                engine.paused_s, engine.logged_problem = round(time.monotonic() - began, 4), None
 
     async def _look(self, engine: _Engine) -> None:
         try:
@@ -84,6 +85,7 @@ class Fleet:
             engine.status, engine.problem = None, str(error)
 
     async def _pause(self, engine: _Engine, freeze: bool, *, clear_cache: bool) -> None:
+        # Requests that are already frozen would never drain.
         await engine.client.pause("keep" if freeze or engine.paused else self._pause_mode, clear_cache=clear_cache)
         engine.status = EngineStatus(engine.label or _FRESH, paused=True)
 
@@ -112,7 +114,9 @@ class Fleet:
             try:
                 await call(engine)
             except EngineError as error:
-                logger.error("%s", error)
                 engine.status, engine.problem = None, str(error)
+                if engine.problem != engine.logged_problem:
+                    logger.error("%s", error)
+                    engine.logged_problem = engine.problem
 
         await asyncio.gather(*(attempt(engine) for engine in engines if engine.status))

@@ -39,7 +39,7 @@ def plan_refill(recording: Recording, files: PayloadFiles) -> Refill:
         event = record.event
         if number in abandoned or isinstance(event, EnginesReported | SetAside):
             continue
-        if number >= min(ledger.horizon.sequence, ledger.last[event.subject]):
+        if number >= ledger.needed_from(event.subject):
             events.append(replace(event, withdrawn=True) if isinstance(event, WeightsPublished) else event)
     if ledger.running:
         events.append(GroupsOpened(worker="", groups=sorted(ledger.running)))

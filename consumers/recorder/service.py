@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from bus.connection import Connection, connect
 from bus.log import Entry, Log
 from bus.payloads import PayloadFiles
-from bus.recording import Record, Recording, SegmentWriter
+from bus.recording import Record, Recording, SegmentWriter, writing
 from bus.service import Pulse, Service, background
 from bus.streams import Streams, create_streams, find_streams
 from consumers.recorder.refill import plan_refill
-from consumers.recorder.trimming import Trimmer
+from consumers.recorder.trimming import trim
 from schemas.config.loading import dump_config
 from schemas.config.run import RunConfig
 from schemas.errors import PayloadError
@@ -30,7 +30,8 @@ async def record(config: RunConfig, run_dir: RunDir, name: str | None) -> None:
     pulse = Pulse("recorder", name, run_dir)
     async with background(pulse.beat()), connect(config.bus, run_dir) as connection:
         if not run_dir.config.exists():
-            write_atomically(run_dir.config, dump_config(config).encode())
+            with writing(run_dir.config):
+                write_atomically(run_dir.config, dump_config(config).encode())
         streams, writer, recorded = await _open_log(connection, run_dir)
         await _Recorder(Service(config, run_dir, pulse, streams), writer, recorded).run()
 
@@ -45,8 +46,9 @@ async def _open_log(connection: Connection, run_dir: RunDir) -> tuple[Streams, S
         if streams and streams.epoch == header.epoch and await Log(streams).holds(sequence, digest):
             return streams, writer, sequence
 
-    streams, sequence = await create_streams(connection, run_dir.namespace), 0
+    # Planned first: if the recording cannot be read, what the broker still has is left alone.
     refill = await asyncio.to_thread(plan_refill, recording, PayloadFiles(run_dir))
+    streams, sequence = await create_streams(connection, run_dir.namespace), 0
     log = Log(streams)
     for event in refill.events:
         sequence = await log.publish(event)
@@ -64,10 +66,9 @@ class _Recorder:
         self._writer = writer
         self._recorded = recorded
         self._unsynced: set[Path] = set()
-        self._trimmer: Trimmer | None = None
 
     async def run(self) -> None:
-        async with aclosing(self._service.log.follow()) as batches:  # type: ignore[type-var]
+        async with aclosing(self._service.log.follow()) as batches:
             async for batch in batches:
                 await self._record(batch)
                 if self._service.run_finished:
@@ -87,8 +88,7 @@ class _Recorder:
             service.ledger.apply(entry.sequence, entry.subject, entry.event)
         if any(isinstance(entry.event, CheckpointSaved | RunFinished) for entry in batch):
             await asyncio.to_thread(self._append_durably, records)
-            self._trimmer = self._trimmer or Trimmer(service)
-            await self._trimmer.trim()
+            await trim(service)
         elif records:
             self._writer.append(records)
 
@@ -112,7 +112,8 @@ class _Recorder:
     def _append_durably(self, records: list[Record]) -> None:
         """Payloads first, so that a checkpoint's record is never on the disk without what it rests on."""
         files = [path for path in self._unsynced if path.exists()]
-        sync(*files, *{directory for path in files for directory in path.parents[:3]})
+        with writing(self._service.run_dir.payloads):
+            sync(*files, *{directory for path in files for directory in path.parents[:3]})
         self._unsynced.clear()
         self._writer.append(records, durably=True)
 

@@ -1,0 +1,51 @@
+import pytest
+
+from bus.ledger import Ledger
+from schemas.events import EnginesReported, EngineState, StepCommitted
+from tests.bus.histories import History, dropped, finished, opened, random_history, summary, weights
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_books_balance_after_every_event_and_no_group_is_trained_twice(seed):
+    ledger, ever_opened, taken = Ledger(), set(), []
+    for sequence, event in enumerate(random_history(seed).events, start=1):
+        ledger.apply(sequence, event.subject, event)
+        ever_opened.update(getattr(event, "groups", []))
+        if isinstance(event, StepCommitted):
+            taken += [group.group for group in ledger.steps[event.step].groups]
+        assert len(ever_opened) == ledger.opened == len(taken) + ledger.dropped.total() + ledger.pending
+    assert len(set(taken)) == len(taken) > 10
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_reader_of_a_trimmed_log_gets_the_same_ledger(seed):
+    whole, log, history = Ledger(), [], random_history(seed)
+    for sequence, event in enumerate(history.events, start=1):
+        whole.apply(sequence, event.subject, event)
+        log = [entry for entry in [*log, (sequence, event.subject, event)] if entry[0] >= whole.needed_from(entry[1])]
+        if sequence % 5 == 0:
+            late = Ledger()
+            for entry in log:
+                late.apply(*entry)
+            assert (summary(late), late.horizon, late.last) == (summary(whole), whole.horizon, whole.last)
+    assert len(log) < len(history.events)
+
+
+def test_the_first_result_of_a_group_counts():
+    ledger = History(opened(0, 1), finished(0), dropped(0), dropped(1), finished(1), opened(0, 1), finished(2)).ledger
+
+    assert (list(ledger.finished), list(ledger.failed), ledger.running) == ([0], [1], {})
+
+
+def test_the_wanted_weights_never_go_back_even_once_trimmed():
+    history = History(weights(5), weights(3))
+    history.ledger.horizon = history.ledger.horizon._replace(sequence=9)
+
+    assert history.ledger.wanted == weights(5)
+    assert history.ledger.needed_from("control.weights") == 1
+
+
+def test_the_served_step_is_the_oldest_among_engines_that_serve():
+    engines = [EngineState("a", weights(10).label), EngineState("b", None), EngineState("c", weights(9).label)]
+
+    assert History(EnginesReported(engines=engines)).ledger.served_step == 9

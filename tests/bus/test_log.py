@@ -1,0 +1,138 @@
+import asyncio
+import shutil
+from contextlib import aclosing
+
+import pytest
+
+from bus.connection import connect
+from bus.log import EventTooLarge, Log
+from bus.streams import LogReplaced, create_streams, find_streams
+from schemas.events import MAX_EVENT_BYTES, PauseSet, SetAside
+from tests.bus.histories import checkpoint, opened, publish, publish_raw, read_log, trained
+from tests.waiting import eventually
+
+
+async def take(batches, count):
+    events = []
+    while len(events) < count:
+        events += [entry.event for entry in await anext(batches)]
+    return events
+
+
+async def restart(broker, connection):
+    """Start a killed broker, and wait for the client to be back, so that no request has to time out."""
+    reconnects = connection.client.stats["reconnects"]
+    broker.start()
+    await eventually(lambda: connection.client.stats["reconnects"] > reconnects and connection.client.is_connected)
+
+
+async def test_a_follower_gets_each_event_once_in_order_beyond_one_pull(streams):
+    log = Log(streams)
+    events = [trained(step) for step in range(1100)] + [opened(n, worker="w" * 900_000) for n in range(20)]
+    await publish(log, events)
+
+    assert [entry.event for entry in await read_log(log)] == events
+
+
+async def test_a_follower_of_one_subject_gets_nothing_else(streams):
+    log = Log(streams)
+    await publish(log, [trained(1), PauseSet(paused=True), trained(2)])
+
+    async with aclosing(log.follow("control.*")) as batches:
+        assert await take(batches, 1) == [PauseSet(paused=True)]
+    assert await log.end("control.*") == 2
+
+
+async def test_following_and_compare_and_set_go_on_across_a_broker_restart(streams, broker):
+    log = Log(streams)
+    async with aclosing(log.follow()) as batches:
+        first = await log.publish_after(opened(0), 0)
+        assert await take(batches, 1) == [opened(0)]
+        await log.publish(trained(1))
+        broker.kill()
+        await restart(broker, streams.connection)
+
+        assert await log.publish_after(opened(9), 0) is None
+        assert await log.publish_after(opened(1), first)
+        assert await take(batches, 2) == [trained(1), opened(1)]
+
+
+async def test_after_a_lost_store_no_old_process_reads_or_writes_the_new_log(streams, broker):
+    log = Log(streams)
+    async with aclosing(log.follow()) as batches:
+        await log.publish(trained(1))
+        await take(batches, 1)
+        broker.kill(lose_store=True)
+        await restart(broker, streams.connection)
+        refilled = await create_streams(streams.connection, streams.namespace)
+        await publish(Log(refilled), [trained(1), trained(2)])
+
+        for call in anext(batches), log.publish(trained(3)), log.last("trained"):
+            with pytest.raises(LogReplaced):
+                await call
+    assert await refilled.last_sequence() == 2
+
+
+async def test_a_follower_notices_a_broker_that_forgot_its_tail_and_reused_the_sequence(streams, broker, tmp_path):
+    log = Log(streams)
+    await log.publish(trained(1))
+    shutil.copytree(broker.store, tmp_path / "flushed")
+    await log.publish(trained(2))
+    async with aclosing(log.follow()) as batches:
+        await take(batches, 2)
+        broker.kill(lose_store=True)
+        (tmp_path / "flushed").rename(broker.store)
+        await restart(broker, streams.connection)
+        assert await publish(log, [trained(7), trained(8)]) >= 2
+
+        with pytest.raises(LogReplaced):
+            await anext(batches)
+
+
+async def test_a_race_to_extend_a_chain_has_one_winner(streams, make_config):
+    async with connect(make_config().bus) as other:
+        logs, chain, winners = [Log(streams), Log(await find_streams(other, streams.namespace))], 0, []
+        for _ in range(20):
+            outcomes = await asyncio.gather(*(logs[n % 2].publish_after(opened(n), chain) for n in range(6)))
+            ((winner, chain),) = [(n, sequence) for n, sequence in enumerate(outcomes) if sequence]
+            winners.append(opened(winner))
+
+    assert [entry.event for entry in await read_log(logs[0])] == winners
+
+
+async def test_bad_messages_are_set_aside_and_hide_no_event(streams):
+    log = Log(streams)
+    await log.publish(checkpoint(4))
+    await publish_raw(streams, "checkpoint", b"")
+    await publish_raw(streams, "checkpoint", bytes(MAX_EVENT_BYTES + 1))
+    await publish_raw(streams, "model", b"\xc1")
+    await log.publish(trained(5))
+
+    first, *bad, last = [entry.event for entry in await read_log(log)]
+
+    assert (first, last, [type(event) for event in bad]) == (checkpoint(4), trained(5), [SetAside] * 3)
+    assert (await log.last("checkpoint")).event == checkpoint(4)
+    assert await log.last("model") is None
+
+
+async def test_an_oversized_event_is_refused_and_the_connection_lives(streams):
+    with pytest.raises(EventTooLarge, match="GroupsOpened"):
+        await Log(streams).publish(opened(0, worker="w" * (1 << 20)))
+    assert await Log(streams).publish(opened(0)) == 1
+
+
+async def test_runs_on_one_server_are_apart_and_hidden_until_opened(streams):
+    other = await create_streams(streams.connection, "other")
+    await Log(other).publish(trained(1))
+
+    assert await streams.last_sequence() == 0
+    assert await find_streams(streams.connection, "other") is None
+
+
+@pytest.mark.parametrize("before", [0, 1, 2])
+async def test_a_purge_keeps_everything_from_its_bound_on(streams, before):
+    await publish(Log(streams), [trained(1), trained(2), opened(0)])
+
+    await streams.purge(streams.log, "log.trained", before=before)
+
+    assert [entry.sequence for entry in await read_log(Log(streams))] == list(range(max(before, 1), 4))

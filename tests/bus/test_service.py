@@ -1,0 +1,74 @@
+import asyncio
+
+import pytest
+
+from bus.log import Log
+from bus.presence import Presence
+from bus.service import Pulse, WaitNotices, background, join
+from schemas.errors import ConfigError, RunError
+from schemas.live import read_heartbeats
+from tests.bus.histories import publish, publish_raw, random_history, summary
+from tests.waiting import eventually
+
+
+def notices_for(waits):
+    """`waits` has a letter for each second, or a space."""
+    notices = WaitNotices()
+    return "".join(what for now, what in enumerate(waits) if notices.is_due(what.strip() or None, now))
+
+
+@pytest.mark.parametrize(
+    ("waits", "said"),
+    [("aa bb a", ""), ("a" * 100, "a"), ("aaa " * 15, "a"), ("aaa " * 16, "aa"), ("aaabbbaaa", "aba")],
+)
+def test_a_wait_is_said_once_until_another_was_or_a_minute_has_passed(waits, said):
+    assert notices_for(waits) == said
+
+
+async def test_the_heartbeat_shows_the_innermost_wait_and_ends_with_the_service(run_dir):
+    pulse = Pulse("packer", "one", run_dir)
+    with pulse.waiting_for("outer"), pulse.waiting_for("inner"):
+        async with background(pulse.beat()):
+            heartbeat, _ = (await eventually(lambda: read_heartbeats(run_dir)))["one"]
+
+    assert (heartbeat.role, heartbeat.waiting_for, read_heartbeats(run_dir)) == ("packer", "inner", {})
+
+
+def test_a_name_cannot_be_a_path(run_dir):
+    with pytest.raises(ConfigError, match="--name"):
+        Pulse("packer", "../one", run_dir)
+
+
+async def test_an_error_comes_out_of_nested_task_groups_as_itself():
+    async def fail():
+        raise RunError("the cause")
+
+    with pytest.raises(RunError, match="the cause"):
+        async with background(asyncio.Event().wait()), asyncio.TaskGroup() as tasks:
+            tasks.create_task(fail())
+
+
+async def test_a_service_has_read_the_whole_log_when_it_joins(streams, joined):
+    history = random_history(0)
+    await publish(Log(streams), history.events)
+    end = await publish_raw(streams, "decisions", b"junk")
+
+    async with joined() as service:
+        assert summary(service.ledger) == summary(history.ledger)
+        assert service.ledger.last["decisions"] == end
+
+
+async def test_a_service_gives_up_on_a_recorder_that_never_comes(make_config, run_dir):
+    with pytest.raises(RunError, match="no recorder opened the log"):
+        async with join(make_config("supervisor.startup_timeout_s=0.1"), run_dir, Pulse("test", None, run_dir)):
+            pass
+
+
+async def test_a_worker_counts_until_it_falls_silent(streams):
+    me, other = (Presence(streams, name, 0.2, on_beat=lambda: None) for name in ("me", "other"))
+    async with background(me.run()):
+        async with background(other.run()):
+            await eventually(lambda: me.workers == 2)
+        await eventually(lambda: not me.is_alive("other"))
+
+        assert (me.workers, me.is_alive("me"), me.is_alive("")) == (1, True, False)

@@ -1,0 +1,33 @@
+from bus.log import Log
+from bus.service import background
+from consumers.engine_admin.service import administer
+from schemas.events import PauseSet
+from schemas.live import Addresses, write_addresses
+from tests.bus.histories import weights
+from tests.consumers.engine_admin.mock_engine import MockEngine
+from tests.waiting import eventually
+
+
+async def test_the_admin_follows_control_events_reports_and_prunes_old_weights(streams, joined, run_dir):
+    log = Log(streams)
+    old, wanted, coming = (run_dir.path / weights(step).path for step in (1, 2, 3))
+    for path in old, wanted, coming:
+        path.mkdir(parents=True)
+    await log.publish(weights(2))
+
+    async with MockEngine("engine-0").serve() as engine, joined() as service:
+        write_addresses(run_dir, Addresses(url=engine.address.url, engines=[engine.address]))
+        async with background(administer(service)):
+            await eventually(lambda: service.ledger.served_step == 2 and not old.exists())
+            assert (engine.weights, engine.paused) == (str(wanted), False)
+
+            await log.publish(PauseSet(paused=True))
+            await eventually(lambda: engine.paused)
+            engine.restart()
+            await eventually(lambda: engine.label == weights(2).label)
+            assert (engine.weights, engine.paused) == (str(wanted), True)
+
+            await log.publish(PauseSet(paused=False))
+            await eventually(lambda: not engine.paused)
+
+    assert set(run_dir.weights.iterdir()) == {wanted, coming}

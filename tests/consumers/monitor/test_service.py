@@ -1,0 +1,27 @@
+import pytest
+
+from bus.service import background
+from consumers.monitor.service import monitor
+from schemas.events import PauseSet
+from schemas.live import read_progress
+from tests.bus.histories import dropped, opened, publish, read_log, trained
+from tests.waiting import eventually
+
+
+async def test_the_summary_follows_the_log_and_its_rates_leave_out_a_pause(joined, run_dir):
+    async def progress(condition):
+        return await eventually(lambda: (found := read_progress(run_dir)) and condition(found) and found)
+
+    async with joined("max_steps=10") as service, background(monitor(service)):
+        await progress(lambda found: found.step == 0)
+        await publish(service.log, [opened(0, 1, 2), dropped(1), trained(1, tokens=5), trained(2, tokens=7, loss=None)])
+        running = await progress(lambda found: found.step == 2)
+        *_, first, second = await read_log(service.log)
+        await service.log.publish(PauseSet(paused=True))
+        paused = await progress(lambda found: found.paused)
+
+    seconds = second.time - first.time
+    assert (running.opened, running.pending, running.dropped) == (3, 2, {"timeout": 1})
+    assert running.metrics == {"tokens": 7, "loss": None}
+    assert (running.tokens_per_s, running.seconds_left) == pytest.approx((7 / seconds, 8 * seconds))
+    assert (paused.tokens_per_s, paused.seconds_left) == (None, None)

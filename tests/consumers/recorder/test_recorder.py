@@ -1,0 +1,193 @@
+import asyncio
+from contextlib import asynccontextmanager
+
+import numpy as np
+import pytest
+
+from bus.connection import connect
+from bus.log import Log
+from bus.payloads import PayloadFiles, PayloadStore
+from bus.recording import Record, Recording
+from bus.service import background
+from bus.streams import delete_streams, find_streams
+from consumers.recorder.refill import plan_refill
+from consumers.recorder.service import record
+from schemas.errors import RecordingError
+from schemas.events import PauseSet, RunFinished, SetAside
+from schemas.payload import GROUPS_PER_BUCKET, batch_bucket, group_bucket
+from tests.bus import histories as h
+from tests.waiting import eventually
+
+
+@pytest.fixture
+async def connection(make_config):
+    async with connect(make_config().bus) as connection:
+        yield connection
+
+
+@pytest.fixture
+def recorder(make_config, run_dir, connection):
+    """`async with recorder() as log`. It is cut off at the end of the block."""
+
+    @asynccontextmanager
+    async def recorder(*overrides):
+        async with background(record(make_config(*overrides), run_dir, None)), asyncio.timeout(60):
+            while not (streams := await find_streams(connection, run_dir.namespace)):
+                await asyncio.sleep(0.01)
+            yield Log(streams)
+
+    return recorder
+
+
+def recorded(run_dir):
+    return [record.event for _, record in Recording(run_dir).history()]
+
+
+async def settle(log, run_dir):
+    """Wait until the recorder has dealt with all that was published, its trimming included."""
+    for _ in range(2):  # The first may share a batch with a checkpoint.
+        sequence = await h.publish_raw(log.streams, "marker", b"")
+        await eventually(lambda end=sequence: any(record.sequence == end for _, record in Recording(run_dir).history()))
+
+
+async def stored(log, run_dir, group):
+    return h.finished(group, await PayloadStore(log.streams, run_dir).put(group_bucket(group), [[np.full(600, group)]]))
+
+
+async def test_a_restarted_recorder_records_each_event_once(recorder, run_dir):
+    events = h.random_history(0).events
+    async with recorder() as log:
+        await h.publish(log, events[:100])
+        await eventually(lambda: len(recorded(run_dir)) == 100)
+    await h.publish(log, events[100:])
+
+    async with recorder():
+        await eventually(lambda: len(recorded(run_dir)) >= len(events))
+
+    assert recorded(run_dir) == events
+    assert len(Recording(run_dir).segments()) == 1
+
+
+async def test_the_recorder_ends_with_the_run(recorder, make_config, run_dir):
+    async with recorder() as log:
+        pass
+    await log.publish(RunFinished(step=1))
+
+    await record(make_config("max_steps=1"), run_dir, None)
+
+    assert recorded(run_dir) == [RunFinished(step=1)]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_refill_restores_the_ledger_and_releases_running_groups(run_dir, seed):
+    history = h.random_history(seed)
+    Recording(run_dir).begin_segment("epoch", 0).append(Record(0, event) for event in history.events)
+
+    refill = plan_refill(Recording(run_dir), PayloadFiles(run_dir))
+
+    ledger = h.History(*refill.events).ledger
+    assert h.summary(ledger) == h.summary(history.ledger) | {"running": dict.fromkeys(history.ledger.running, "")}
+    assert ledger.wanted.withdrawn
+    assert len(refill.events) < len(history.events)
+
+
+async def test_an_empty_broker_is_refilled_with_payloads_readable(recorder, connection, run_dir):
+    history = h.History(h.MODEL, PauseSet(paused=True))
+    async with recorder() as log:
+        history.step(await stored(log, run_dir, 0))
+        await h.publish(log, history.events)
+        await settle(log, run_dir)
+
+    for _ in range(2):
+        await delete_streams(connection, run_dir.namespace)
+        async with recorder() as log:
+            ledger = await h.read_ledger(log)
+        data = await PayloadStore(log.streams, run_dir).read(ledger.steps[1].groups[0].payload, 0)
+
+        assert (ledger.books, ledger.paused, ledger.model) == (history.ledger.books, True, h.MODEL)
+        assert data.tobytes() == np.full(600, 0).tobytes()
+
+
+async def test_a_refill_stops_before_a_step_whose_payload_is_lost(recorder, connection, run_dir):
+    history = h.History(h.MODEL)
+    async with recorder() as log:
+        groups = [await stored(log, run_dir, group) for group in range(6)]
+        for step in range(3):
+            history.step(*groups[2 * step : 2 * step + 2])
+        await h.publish(log, history.events)
+        await settle(log, run_dir)
+    PayloadFiles(run_dir).path(groups[3].payload).write_bytes(b"")
+
+    for _ in range(2):
+        await delete_streams(connection, run_dir.namespace)
+        async with recorder() as log:
+            ledger = await h.read_ledger(log)
+
+        assert (ledger.books.step, ledger.trained.step, ledger.wanted.step) == (1, 1, 1)
+        assert (ledger.running, list(ledger.finished)) == ({3: ""}, [2, 4, 5])
+        assert h.History(*recorded(run_dir)).ledger.books == ledger.books
+
+
+async def test_a_damaged_recording_leaves_the_broker_as_it_is(streams, make_config, run_dir):
+    await Log(streams).publish(h.MODEL)
+    Recording(run_dir).begin_segment("first", 0).path.write_bytes(b"damaged")
+    Recording(run_dir).begin_segment("second", 0)
+
+    with pytest.raises(RecordingError):
+        await record(make_config(), run_dir, None)
+    assert await streams.last_sequence() == 1
+
+
+async def train(log, run_dir, history, steps):
+    """Steps of one bucket of groups each, with a checkpoint after every one."""
+    for _ in range(steps):
+        step, first, published = history.ledger.books.step + 1, history.ledger.opened, len(history.events)
+        history.step(await stored(log, run_dir, first), *map(h.finished, range(first + 1, first + GROUPS_PER_BUCKET)))
+        await PayloadStore(log.streams, run_dir).put(batch_bucket(step), [[np.full(600, step)]])
+        (run_dir.path / h.checkpoint(step).path).mkdir(parents=True)
+        history.add(h.checkpoint(step))
+        await h.publish(log, history.events[published:])
+
+
+async def test_the_store_stays_bounded_also_after_the_recorder_was_away(recorder, connection, run_dir):
+    async def held():
+        return [(await connection.js.stream_info(name)).state.messages for name in (log.streams.log, log.streams.data)]
+
+    history, options = h.History(), ("checkpoint.every=1", "checkpoint.keep=2")
+    (run_dir.checkpoints / "step_000001.mine").mkdir(parents=True)
+    async with recorder(*options) as log:
+        await train(log, run_dir, history, 2)
+        await settle(log, run_dir)
+        early = await held()
+    await train(log, run_dir, history, 5)
+    async with recorder(*options):
+        await settle(log, run_dir)
+
+    events, chunks = await held()
+    assert events <= early[0] + 2 < 12
+    assert chunks == early[1] == 0
+    assert h.summary(await h.read_ledger(log)) == h.summary(history.ledger)
+    assert len(list(run_dir.payloads.glob("groups/*/*"))) == 7
+    assert {path.name for path in run_dir.checkpoints.iterdir()} == {"step_000001.mine", "step_000006", "step_000007"}
+
+
+async def test_trimming_keeps_what_is_pending_and_the_state_behind_stray_messages(recorder, run_dir):
+    history = h.History(h.MODEL, PauseSet(paused=True))
+    async with recorder() as log:
+        await h.publish(log, history.events)
+        for subject in "model", "control.pause", "control.*":
+            await h.publish_raw(log.streams, subject, b"junk")
+        await train(log, run_dir, history, 1)
+        published, waiting = len(history.events), await stored(log, run_dir, history.ledger.opened)
+        history.add(h.opened(waiting.group), waiting)
+        await h.publish(log, history.events[published:])
+        await train(log, run_dir, history, 2)
+        await settle(log, run_dir)
+    PayloadFiles(run_dir).path(waiting.payload).unlink()
+
+    assert h.summary(await h.read_ledger(log)) == h.summary(history.ledger)
+    assert len(await PayloadStore(log.streams, run_dir).read(waiting.payload, 0)) == waiting.payload.size
+    assert [event.found_on for event in recorded(run_dir) if isinstance(event, SetAside)][:2] == [
+        "model",
+        "control.pause",
+    ]
