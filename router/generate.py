@@ -3,7 +3,8 @@
 import asyncio
 import itertools
 import random
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -18,7 +19,11 @@ from schemas.routed_experts import MoeLayout, decode_response
 
 _PASSING = {408, 429, 500, 502, 503, 504}
 """500 too: under prefill/decode the router gives that for a prefill engine that is paused."""
+_FINISH_REASONS = {"stop", "length", "repetition", "abort"}
+_NO_LOGPROB = -9999
+"""What vLLM sends in place of NaN and minus infinity."""
 _DECODE_IN_THREAD_BYTES = 1 << 20
+_FINISH_TIMEOUT = aiohttp.ClientTimeout(total=10)
 _replies = msgspec.json.Decoder(GenerateReply)
 
 
@@ -59,27 +64,41 @@ class Session:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._moves = itertools.count()
-        self.id = self._next_id()
+        self.ids = [f"{name}-0"]
+        """Every id that the router has known it by."""
         self.last_error: str | None = None
+
+    @property
+    def id(self) -> str:
+        return self.ids[-1]
 
     def move(self, failed_id: str) -> None:
         """Ask the router for an engine afresh, unless another request of this session just has."""
         if self.id == failed_id:
-            self.id = self._next_id()
-
-    def _next_id(self) -> str:
-        return f"{self._name}-{next(self._moves)}"
+            self.ids.append(f"{self._name}-{len(self.ids)}")
 
 
 class GenerateClient:
     """Built on aiohttp, whose cost for each request stays flat with thousands in flight; httpx's does not."""
 
-    def __init__(self, url: str, layout: MoeLayout | None, may_send: Callable[[], Awaitable[object]]) -> None:
-        """`may_send` is awaited before every try."""
+    def __init__(
+        self,
+        url: str,
+        layout: MoeLayout | None,
+        may_send: Callable[[], Awaitable[object]],
+        *,
+        finish_sessions: bool = False,
+    ) -> None:
+        """`may_send` is awaited before every try.
+
+        `finish_sessions` is for a router that takes open sessions for load. Never told of their end, it deals them out
+        in turn, however far an engine has fallen behind.
+        """
         self.url = url
         self._layout = layout
         self._may_send = may_send
+        self._finish_sessions = finish_sessions
+        self._finishing: set[asyncio.Task[None]] = set()
 
     async def __aenter__(self) -> Self:
         self._http = aiohttp.ClientSession(
@@ -92,7 +111,22 @@ class GenerateClient:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._http.close()
+        try:
+            await asyncio.gather(*self._finishing)
+        finally:
+            await self._http.close()
+
+    @contextmanager
+    def session(self, name: str) -> Iterator[Session]:
+        """Ids that failed are finished only at the end too: an engine that refuses all would else look the idlest."""
+        session = Session(name)
+        try:
+            yield session
+        finally:
+            if self._finish_sessions:
+                task = asyncio.create_task(self._finish(session))
+                self._finishing.add(task)
+                task.add_done_callback(self._finishing.discard)
 
     async def generate(self, request: Request, session: Session) -> list[Completion]:
         """Waits out pauses, restarts and overload without limit, so the caller sets the deadline.
@@ -114,6 +148,16 @@ class GenerateClient:
         if len(reply) > _DECODE_IN_THREAD_BYTES:
             return await asyncio.to_thread(read_reply, reply, request, self._layout)
         return read_reply(reply, request, self._layout)
+
+    async def _finish(self, session: Session) -> None:
+        # A router that does not answer is replaced, and its sessions go with it.
+        with suppress(aiohttp.ClientError, TimeoutError):
+            for session_id in session.ids:
+                query = {"session_id": session_id}
+                async with self._http.post(
+                    f"{self.url}/finish_session", params=query, timeout=_FINISH_TIMEOUT
+                ) as reply:
+                    await reply.read()
 
     async def _post(self, body: bytes, session_id: str) -> tuple[int, bytes]:
         """Status 0 stands for no answer, with the cause as the body."""
@@ -154,13 +198,16 @@ def _body(request: Request, *, routes: bool) -> dict[str, Any]:
 def _completion(choice: Choice, reply: GenerateReply, request: Request, layout: MoeLayout | None) -> Completion:
     tokens, versions = choice.token_ids or [], choice.weight_versions or []
     content = (choice.logprobs and choice.logprobs.content) or []
-    if choice.finish_reason is None or (not tokens and choice.finish_reason != "abort"):
+    if choice.finish_reason not in _FINISH_REASONS or (not tokens and choice.finish_reason != "abort"):
         raise BadReply(f"the engine's reply has {len(tokens)} tokens and finish_reason {choice.finish_reason!r}")
     if len(tokens) > request.max_tokens:
         raise BadReply(f"asked the engine for at most {request.max_tokens} tokens and got {len(tokens)}")
     if len(content) != len(tokens):
         raise BadReply(f"the engine gave {len(content)} logprobs for {len(tokens)} tokens")
-    if [0, *(span.end for span in versions)] != [*(span.start for span in versions), len(tokens)]:
+    if not all(entry.logprob > _NO_LOGPROB for entry in content):
+        raise BadReply("the engine sampled a token whose logprob is not finite")
+    starts, ends = [span.start for span in versions], [span.end for span in versions]
+    if [0, *ends] != [*starts, len(tokens)] or [0, *ends] != sorted([0, *ends]):
         raise BadReply(f"the engine's weight_versions do not cover its {len(tokens)} tokens: {versions}")
     routes = None
     if layout and tokens:
@@ -170,7 +217,7 @@ def _completion(choice: Choice, reply: GenerateReply, request: Request, layout: 
         }
         routes = decode_response(body, layout=layout, prompt_len=len(request.prompt), start=request.routes_from)
     logprobs = np.array([entry.logprob for entry in content], np.float32)
-    return Completion(tokens, logprobs, versions, choice.finish_reason, routes)
+    return Completion(tokens, logprobs, versions, str(choice.finish_reason), routes)
 
 
 def _message(body: bytes) -> str:

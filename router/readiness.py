@@ -12,13 +12,14 @@ async def await_generation(
     client: GenerateClient, timeout_s: float, within: Callable[[float], AbstractAsyncContextManager[object]]
 ) -> None:
     """Wait until a real request has passed through the router and come back with all that training needs."""
-    session = Session("readiness")
-    try:
-        async with within(timeout_s):
-            while not await _generates(client, session):
-                await asyncio.sleep(0.2)
-    except TimeoutError:
-        raise EngineError(f"no request passed through {client.url} in {timeout_s:g} s; {session.last_error}") from None
+    with client.session("readiness") as session:
+        try:
+            async with within(timeout_s):
+                while not await _generates(client, session):
+                    await asyncio.sleep(0.2)
+        except TimeoutError:
+            cause = session.last_error or "it took the request and sampled nothing"
+            raise EngineError(f"no request passed through {client.url} in {timeout_s:g} s; {cause}") from None
 
 
 async def _generates(client: GenerateClient, session: Session) -> bool:

@@ -64,7 +64,7 @@ class RunDir:
         if not path.exists():
             self._make(self.path)
             draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-            with open(draft, "w", opener=lambda name, flags: os.open(name, flags, mode)) as file:  # noqa: PTH123
+            with open(draft, "w", opener=lambda name, flags: os.open(name, flags, mode)) as file:
                 file.write(secrets.token_hex(24))
                 file.flush()
                 os.fsync(file.fileno())

@@ -23,7 +23,7 @@ def load_callable(name: str, *, key: str, builtins: Mapping[str, Callable[..., A
         raise ConfigError(f"{key}: there is no file {source}")
     try:
         module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise ConfigError(f"{key}: importing {source} raised {type(error).__name__}: {error}") from None
     found: Callable[..., Any] | None = getattr(module, attribute, None)
     if not callable(found):

@@ -1,29 +1,29 @@
 """Everything about a finished group that could keep it from training, found before a step names it."""
 
 import math
+from itertools import accumulate
 
 import numpy as np
 
 from consumers.packer.advantages import Advantage
-from schemas.config.run import PackerConfig
-from schemas.events import Drop, GroupFinished, Sample, Taken
+from schemas.config.run import RunConfig
+from schemas.events import Drop, GroupFinished, Sample, Taken, label_step
 from schemas.group_arrays import SampleArrays, extent_sizes
+from schemas.payload import Payload
 from schemas.routed_experts import MoeLayout
 
+_MAX_ENV_NAME = 256
+"""It becomes part of a metric's name."""
 
-def check_shape(group: GroupFinished, layout: MoeLayout | None, config: PackerConfig) -> Drop | None:
+
+def check_shape(group: GroupFinished, layout: MoeLayout | None, config: RunConfig) -> Drop | None:
     """What the event alone shows."""
-    if not group.rollouts or not all(rollout.samples and math.isfinite(rollout.reward) for rollout in group.rollouts):
-        return Drop(group.group, "malformed", "a rollout has no samples or no finite reward")
-    if not all(map(_spans_fit, group.samples())):
-        return Drop(group.group, "malformed", "a sample's sampled spans do not fit its tokens")
-    sizes = [extent.size for extent in group.payload.extents]
-    if sizes != extent_sizes(group, layout):
-        return Drop(group.group, "malformed", "the payload's arrays do not have the sizes of its samples")
+    if fault := _rollouts_fault(group) or _payload_fault(group.payload, extent_sizes(group, layout), config):
+        return Drop(group.group, "malformed", fault)
     prompt = max(rollout.samples[0].sampled[0].start for rollout in group.rollouts)
-    if prompt >= config.max_tokens:
+    if prompt >= config.packer.max_tokens:
         return Drop(group.group, "too_long", f"a prompt of {prompt} tokens fills packer.max_tokens")
-    if config.drop_no_signal and len({rollout.reward for rollout in group.rollouts}) == 1:
+    if config.packer.drop_no_signal and len({rollout.reward for rollout in group.rollouts}) == 1:
         return Drop(group.group, "no_signal", f"every reward is {group.rollouts[0].reward:g}")
     return None
 
@@ -41,11 +41,37 @@ def score(group: GroupFinished, advantage: Advantage) -> Taken | Drop:
     rewards = np.array([rollout.reward for rollout in group.rollouts])
     try:
         advantages = np.asarray(advantage(rewards), np.float32)
-    except Exception as error:
-        return Drop(group.group, "advantage_failed", f"{type(error).__name__}: {error}"[:500])
+    except (Exception, SystemExit) as error:
+        return Drop(group.group, "advantage_failed", f"{type(error).__name__}: {error}")
     if advantages.shape != rewards.shape or not np.isfinite(advantages).all():
-        return Drop(group.group, "advantage_failed", f"rewards {rewards} gave {advantages}"[:500])
+        return Drop(group.group, "advantage_failed", f"rewards {rewards} gave {advantages}")
     return Taken(group.group, advantages.tolist())
+
+
+def _rollouts_fault(group: GroupFinished) -> str | None:
+    if len(group.env) > _MAX_ENV_NAME:
+        return f"the environment's name is longer than {_MAX_ENV_NAME} characters"
+    if not group.rollouts or not all(rollout.samples and math.isfinite(rollout.reward) for rollout in group.rollouts):
+        return "a rollout has no samples or no finite reward"
+    if not all(map(_spans_fit, group.samples())):
+        return "a sample's sampled spans do not fit its tokens"
+    oldest = min(label_step(span.label) for sample in group.samples() for span in sample.sampled)
+    if group.oldest_step != oldest:
+        return f"oldest_step is {group.oldest_step}, but its oldest tokens are from step {oldest}"
+    return None
+
+
+def _payload_fault(payload: Payload, sizes: list[int], config: RunConfig) -> str | None:
+    if [extent.size for extent in payload.extents] != sizes:
+        return "the payload's arrays do not have the sizes of its samples"
+    if [extent.offset for extent in payload.extents] != [0, *accumulate(sizes[:-1])]:
+        return "the payload's arrays do not follow one another"
+    # Reading allocates what the event claims.
+    if payload.inline is not None and len(payload.inline) != payload.size:
+        return f"the payload claims {payload.size} bytes and has {len(payload.inline)}"
+    if payload.on_bus and payload.size > config.bus.max_bytes:
+        return f"the payload claims {payload.size} bytes on the bus, more than bus.max_bytes"
+    return None
 
 
 def _spans_fit(sample: Sample) -> bool:

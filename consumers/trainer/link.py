@@ -29,11 +29,16 @@ class Link:
             raise
 
     def start(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        """Run `coroutine` beside the service. If the service has failed, raise its error."""
+        if self._ended.done():
+            coroutine.close()
+            self._ended.result()
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     def result(self, future: Future[T]) -> T:
         """Wait for `future`. If the service fails first, raise its error."""
-        wait([future, self._ended], return_when=FIRST_COMPLETED)  # type: ignore[arg-type]
+        either: list[Future[Any]] = [future, self._ended]
+        wait(either, return_when=FIRST_COMPLETED)
         if self._ended.done():
             self._ended.result()
         return future.result(timeout=0)
@@ -48,18 +53,16 @@ class Link:
             self._loop.close()
 
     async def _serve(self, open_service: Callable[[], AbstractAsyncContextManager[Service]]) -> None:
-        try:
-            async with open_service() as service:
-                self._ready.set_result(service)
-                await asyncio.Event().wait()
-        except Exception as error:
-            self._ended.set_exception(error)
-        except asyncio.CancelledError:
-            self._ended.set_result(None)
-        others = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in others:
-            task.cancel()
-        await asyncio.gather(*others, return_exceptions=True)
+        async with open_service() as service:
+            self._ready.set_result(service)
+            await asyncio.Event().wait()
 
     def _run(self) -> None:
-        self._loop.run_until_complete(self._main)
+        try:
+            self._loop.run_until_complete(self._main)
+        except BaseException as error:
+            self._ended.set_exception(error)
+        if left := asyncio.all_tasks(self._loop):
+            for task in left:
+                task.cancel()
+            self._loop.run_until_complete(asyncio.gather(*left, return_exceptions=True))

@@ -41,7 +41,10 @@ Save = Callable[[Path], object]
 
 
 class TrainerSession:
-    """A context manager, whose methods every rank calls in the same order. Leaving it after the last step ends the run."""
+    """A context manager, whose methods every rank calls in the same order. Leaving it after the last step ends the run.
+
+    Rank 0 clears unfinished directories as it enters, so no rank may save before all have entered.
+    """
 
     start_step: int
     """The step that the model is at when training starts: 0, or the checkpoint's."""
@@ -100,6 +103,8 @@ class TrainerSession:
 
     def report(self, step: "Step", metrics: Mapping[str, float | None]) -> None:
         """Record that `step` is trained. Rank 0's `metrics` join the packer's in `metrics.jsonl` and the log."""
+        if "step" in metrics:
+            raise RunError("no metric may be named `step`: that is the step's number, which a resume relies on")
         self._reported = step.number
         if self._rank != 0:
             return

@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from producers.engine.generate import LOWEST_LOGPROB
 from producers.engine.generation import Sequence
 from producers.engine.protocol import Envelope, SamplingParams, body_of, json_response, parse
-from producers.engine.service import Json, Service, usage
+from producers.engine.service import Json, Service, streamed_usage, usage
 from producers.vllm.asgi import HttpError
 
 
@@ -69,7 +69,7 @@ async def chat(service: Service, request: Request) -> Response:
         return {**common, "object": "chat.completion.chunk", "choices": [choice(sequence, start, end, finished)]}
 
     def last() -> Json:
-        return {**common, "object": "chat.completion.chunk", "choices": [], "usage": usage(generation)}
+        return {**common, "object": "chat.completion.chunk", "choices": [], "usage": streamed_usage(generation)}
 
     if body.stream:
         return service.stream(generation, chunk, last if body.streams_usage else None)
@@ -94,7 +94,7 @@ def _render(tokenizer: PreTrainedTokenizerBase, body: _ChatRequest) -> list[int]
         text = tokenizer.apply_chat_template(
             messages, add_generation_prompt=body.add_generation_prompt, tokenize=False, **variables
         )
-        return tokenizer.encode(cast(str, text), add_special_tokens=False)
+        return list(tokenizer.encode(cast(str, text), add_special_tokens=False))
     except Exception as error:  # A template raises what it likes, and the tokenizers library a bare Exception.
         raise HttpError(400, f"The messages cannot be turned into tokens: {error}", "messages") from None
 

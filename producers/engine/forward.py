@@ -11,6 +11,9 @@ from transformers import Cache, PreTrainedModel
 from producers.engine.kv_cache import KvCache
 from schemas.moe_blocks import capture_routes, moe_layout
 
+_CACHE_NAMES = ("cache", "cache_params", "past_key_values")
+"""Newer releases of transformers call it by the first name, older ones by either of the others."""
+
 
 class Forward(NamedTuple):
     logits: torch.Tensor
@@ -24,7 +27,7 @@ class CausalModel:
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
         self._accepts = set(inspect.signature(model.forward).parameters)
-        self._cache_name = "cache_params" if "cache_params" in self._accepts else "past_key_values"
+        self._cache_name = next((name for name in _CACHE_NAMES if name in self._accepts), _CACHE_NAMES[0])
         self.device = model.device
         self.layout = moe_layout(model)
         self._hooks = ExitStack()  # Open for as long as the model serves.

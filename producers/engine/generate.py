@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from producers.engine.generation import Generation, Sequence
 from producers.engine.protocol import GenerateRequest, body_of, json_response, parse
-from producers.engine.service import Json, Service, usage
+from producers.engine.service import Json, Service, streamed_usage, usage
 from schemas.routed_experts import MoeLayout, encode_npy
 
 LOWEST_LOGPROB = -9999.0
@@ -36,7 +36,7 @@ async def generate(service: Service, request: Request) -> Response:
         return {**content, "kv_transfer_params": transfer} if transfer else content
 
     def last() -> Json:
-        return {**common, "usage": usage(generation), "choices": []}
+        return {**common, "usage": streamed_usage(generation), "choices": []}
 
     if body.stream:
         return service.stream(generation, chunk, last if body.streams_usage else None)

@@ -25,7 +25,7 @@ _TENSOR, _DEVICE, _DTYPE = range(3)
 @dataclass(frozen=True)
 class KvCache:
     state: Any
-    """What the model takes as `past_key_values`. A forward pass changes it in place."""
+    """A transformers `Cache`. A forward pass changes it in place."""
     lengths: np.ndarray
     """Tokens in each row. The longest row has no padding."""
 

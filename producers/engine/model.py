@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import cast
+from typing import Any, cast
 
 import torch
 import transformers
@@ -21,9 +21,10 @@ def load_model(config: ModelConfig, seed: int) -> PreTrainedModel:
             torch.manual_seed(seed)
             model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(config.source), dtype=dtype).to(device)
         else:
-            model, report = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
                 config.source, dtype=dtype, device_map=device, output_loading_info=True
             )
+            model, report = loaded
             if report["missing_keys"]:
                 raise ValueError(f"its weights lack {min(report['missing_keys'])}")
     return cast(PreTrainedModel, model.eval().requires_grad_(False))

@@ -27,16 +27,22 @@ _KEEP_ALIVE_S = 600
 
 
 def serve(config: RunConfig, listener: socket.socket, *, credential: str, role: EngineRole, gated: bool) -> None:
+    service = load_service(config, credential, role)
+    # A model with no stored weights gets its step 0 from the trainer, whose draw need not equal this one.
+    has_step_zero = not config.model.random_init
+    app = EngineMiddleware(build_app(service), credential=credential, gated=gated, has_step_zero=has_step_zero)
+    gc.freeze()  # Otherwise each full collection walks all of torch and transformers.
+    uvloop.run(_run(app, service, listener))
+
+
+def load_service(config: RunConfig, credential: str, role: EngineRole) -> Service:
     model = load_model(config.model, config.seed)
     tokenizer = load_tokenizer(config.model)
     runner = Runner(model)
     if role != "both" and not runner.model.has_cache:
         raise ModelError(f"{config.model.name} has no KV cache that could move from prefill to decode")
     scheduler = Scheduler(runner, config.inference.max_num_seqs)
-    service = Service(config, model, tokenizer, scheduler, KvTransfer(credential, role))
-    app = EngineMiddleware(build_app(service), credential=credential, gated=gated)
-    gc.freeze()  # Otherwise each full collection walks all of torch and transformers.
-    uvloop.run(_run(app, service, listener))
+    return Service(config, model, tokenizer, scheduler, KvTransfer(credential, role))
 
 
 async def _run(app: App, service: Service, listener: socket.socket) -> None:

@@ -152,6 +152,16 @@ def usage(generation: Generation) -> Json:
     }
 
 
+def streamed_usage(generation: Generation) -> Json:
+    """In a stream, vLLM leaves out the fields that are null."""
+
+    def without_nulls(fields: Json) -> Json:
+        kept = {name: value for name, value in fields.items() if value is not None}
+        return {name: without_nulls(value) if isinstance(value, dict) else value for name, value in kept.items()}
+
+    return without_nulls(usage(generation))
+
+
 def _check_ranges(params: SamplingParams, max_n: int) -> None:
     if unsupported := params.unsupported():
         raise HttpError(400, f"The embedded engine does not support {', '.join(unsupported)}.", unsupported[0])

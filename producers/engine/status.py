@@ -3,10 +3,12 @@
 import json
 import time
 from importlib.metadata import version as installed_version
+from typing import get_args
 
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
+from producers.engine.generation import FinishReason
 from producers.engine.protocol import json_response
 from producers.engine.service import Service
 
@@ -40,7 +42,7 @@ async def models(service: Service, request: Request) -> Response:
 async def metrics(service: Service, request: Request) -> Response:
     """Under vLLM's names. A request's tokens count when it ends."""
     scheduler = service.scheduler
-    reasons = ("stop", "length", "abort", "error")
+    reasons = get_args(FinishReason)
     series = {
         "num_requests_running": {"": len(scheduler.running)},
         "num_requests_waiting": {"": len(scheduler.waiting)},

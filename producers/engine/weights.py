@@ -5,6 +5,7 @@ import json
 from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 from safetensors import safe_open
@@ -64,7 +65,8 @@ class WeightLoader:
             return {target: next(iter(stored.values()))}
         converter = copy.deepcopy(self._converter_of[next(iter(patterns.values()))])
         for name, pattern in patterns.items():
-            converter.add_tensor(target, name, pattern, stored[name])
+            # Annotated as a future, though the converter takes a ready tensor too.
+            converter.add_tensor(target, name, pattern, cast(Any, stored[name]))
         try:
             converted = converter.convert(target, model=self._model, config=self._model.config)
         except (RuntimeError, ValueError) as error:

@@ -48,8 +48,8 @@ class DropGroup(RollbusError):
 
     def __init__(self, reason: str, detail: str = "") -> None:
         super().__init__(f"{reason}: {detail}")
-        self.reason = reason
-        self.detail = detail
+        self.reason = str(reason)
+        self.detail = str(detail)
 
 
 class ConversationTooLong(DropGroup):

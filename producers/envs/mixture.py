@@ -76,7 +76,7 @@ def _load(key: str, env_config: EnvConfig, config: RunConfig) -> Environment:
         count, _ = len(env.tasks), env.rollout
     except RollbusError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise ConfigError(f"{key}: making {env_config.type} raised {type(error).__name__}: {error}") from None
     if not count:
         raise ConfigError(f"{key} has no tasks")

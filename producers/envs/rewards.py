@@ -34,26 +34,31 @@ class Reward:
         call = partial(self._function, completion, task)
         try:
             async with asyncio.timeout(self._timeout_s) as limit:
-                reward: float = await (call() if inspect.iscoroutinefunction(self._function) else _on_own_thread(call))
+                result = call() if inspect.iscoroutinefunction(self._function) else await _on_own_thread(call)
+                # A decorator or a callable object can hide that a reward is async.
+                reward: float = await result if inspect.isawaitable(result) else result
         except DropGroup:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             if limit.expired():
                 raise DropGroup("reward_timeout", f"no reward after {self._timeout_s:g} s") from None
             raise DropGroup("reward_failed", f"{type(error).__name__}: {error}") from error
         return reward
 
 
-def _on_own_thread(call: Callable[[], float]) -> asyncio.Future[float]:
+async def _on_own_thread(call: Callable[[], Any]) -> Any:
     """Not a pool's thread: one that hangs would take a place in the pool, and keep the process from ending."""
-    future: Future[float] = Future()
+    future: Future[tuple[Any, BaseException | None]] = Future()
 
     def run() -> None:
         if future.set_running_or_notify_cancel():
             try:
-                future.set_result(call())
-            except Exception as error:
-                future.set_exception(error)
+                future.set_result((call(), None))
+            except BaseException as error:  # As a result, since an asyncio future cannot hold a StopIteration.
+                future.set_result((None, error))
 
     threading.Thread(target=run, daemon=True).start()
-    return asyncio.wrap_future(future)
+    result, error = await asyncio.wrap_future(future)
+    if error is not None:
+        raise error
+    return result

@@ -38,10 +38,18 @@ class RecordingChat:
         return Reply(reply, self.trajectory.finish_reason)
 
     def _prompt(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> tuple[str, list[int]]:
-        if self._text and (text := self._template.render(messages, tools)).startswith(self._text):
+        continues = self._text and not self._lengthens_reply(messages)
+        if continues and (text := self._template.render(messages, tools)).startswith(self._text):
             tokens, added = self.trajectory.tokens, self._template.encode(text[len(self._text) :])
             # The template closes the reply with the token that the model has already stopped on.
             closed = self.trajectory.finish_reason == "stop" and added[:1] == tokens[-1:]
             return text, tokens + added[closed:]
         # A first turn, or the template or the environment has rewritten the history.
         return self._template.open(messages, tools)
+
+    def _lengthens_reply(self, messages: Sequence[Message]) -> bool:
+        """Text added to a reply that has stopped belongs before its stop token, which the text so far does not show."""
+        if self.trajectory.finish_reason != "stop" or len(messages) < len(self._messages):
+            return False
+        reply, now = self._messages[-1]["content"], messages[len(self._messages) - 1].get("content")
+        return isinstance(now, str) and now != reply and now.startswith(reply)

@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import math
+import reprlib
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import SupportsFloat
 
@@ -37,7 +39,8 @@ class GroupPlayer:
         """One bad rollout drops the group: keeping the rest would favour whatever does not fail."""
         assignment = self.mixture.assign(group)
         try:
-            played = await self._rollouts(assignment, Session(f"group-{group}"))
+            with self.client.session(f"group-{group}") as session:
+                played = await self._rollouts(assignment, session)
         except DropGroup as drop:
             return self.dropped(group, drop)
         rollouts = [Rollout(reward, trajectory.finish_reason, trajectory.samples()) for reward, trajectory in played]
@@ -77,14 +80,23 @@ class GroupPlayer:
         chat = RecordingChat(self.template, sampler)
         try:
             reward = await assignment.env.rollout(assignment.task, chat)
-        except DropGroup:
-            raise
-        except (Exception, SystemExit) as error:
+        except DropGroup as drop:
+            failure = sampler.failure or drop
+            raise failure from failure.__cause__
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            # A cancellation that nobody asked of this task is the environment's own, and would leave the group open.
+            if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
+                raise
             raise sampler.failure or DropGroup("env_failed", f"{type(error).__name__}: {error}") from error
         if sampler.failure:
             raise sampler.failure
-        if not isinstance(reward, SupportsFloat) or not math.isfinite(reward):
-            raise DropGroup("reward_invalid", f"a reward must be a finite number, not {reward!r}")
-        if not chat.trajectory.tokens or chat.trajectory.finish_reason == "abort":
+        if not chat.trajectory.tokens:
             raise DropGroup("env_failed", "the rollout returned before the model had finished a reply")
-        return float(reward), chat.trajectory
+        return _finite(reward), chat.trajectory
+
+
+def _finite(reward: object) -> float:
+    with suppress(Exception):  # An array has `__float__` too, and so has an integer beyond any float.
+        if isinstance(reward, SupportsFloat) and math.isfinite(value := float(reward)):
+            return value
+    raise DropGroup("reward_invalid", f"a reward must be a finite number, not {reprlib.repr(reward)}")

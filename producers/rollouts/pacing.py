@@ -16,11 +16,11 @@ def groups_to_open(
     if ledger.paused or ledger.served_step is None:
         return []
     steps = min(ledger.served_step + config.packer.max_policy_lag + 1, config.max_steps)
-    free = steps * config.packer.groups_per_step - (ledger.opened - ledger.dropped.total())
-    if free < 0 and steps < config.max_steps:
-        return []  # An engine is on old weights, so even a group that is issued again would come out stale.
     gone = {worker for worker in set(ledger.running.values()) if not is_alive(worker)}
     orphans = [group for group, worker in ledger.running.items() if worker in gone] if gone else []
-    free = max(free, 0)
-    share = min(-(-(len(ledger.running) + free) // workers), config.rollouts.max_groups_in_flight)
-    return [*orphans, *range(ledger.opened, ledger.opened + free)][: max(share - held, 0)]
+    # Counted from the last manifest on, so that a run may be resumed with another step size or lag.
+    untrained = ledger.opened - ledger.dropped.total() - ledger.books.trained
+    room = max((steps - ledger.books.step) * config.packer.groups_per_step - (untrained - len(orphans)), 0)
+    share = min(-(-(len(ledger.running) - len(orphans) + room) // workers), config.rollouts.max_groups_in_flight)
+    count = max(min(room, share - held), 0)
+    return [*orphans, *range(ledger.opened, ledger.opened + count)][:count]

@@ -8,7 +8,7 @@ from producers.rollouts.trajectory import Trajectory
 from router.generate import BadReply, Completion, GenerateClient, Request, RequestRefused, Session
 from schemas.config.run import RunConfig
 from schemas.errors import RoutingError
-from schemas.events import ModelAnnounced
+from schemas.events import ModelAnnounced, is_label
 from schemas.group_arrays import row_bytes
 
 _SHARED_REPLY_BYTES = 16 << 20
@@ -59,21 +59,32 @@ class GroupSampler:
 
     async def _sample(self, trajectory: Trajectory, prompt: list[int], budget: int) -> list[int]:
         # One id outside the vocabulary can kill an engine.
-        if not prompt or not 0 <= min(prompt) <= max(prompt) < self._model.vocab_size:
+        if not prompt or not self._in_vocabulary(prompt):
             raise RequestRefused(f"the prompt is empty, or has ids outside the vocabulary of {self._model.vocab_size}")
-        sampled: list[int] = []
+        request = Request(prompt, budget, self._sampling.temperature, trajectory.routes_from(prompt))
+        parts: list[Completion] = []
         while True:
-            asked = prompt + sampled
-            request = Request(asked, budget - len(sampled), self._sampling.temperature, trajectory.routes_from(asked))
-            completion = await self._generate(request)
-            sampled += completion.tokens
-            if completion.finish_reason == "abort" and len(sampled) == budget:
-                completion = replace(completion, finish_reason="length")
-            if completion.tokens:
-                trajectory.add(asked, completion)
-            if completion.finish_reason != "abort":
-                return sampled
+            part = await self._generate(request)
+            if part.tokens:
+                self._check(part)
+                parts.append(part)
+                asked, left = request.prompt + part.tokens, request.max_tokens - len(part.tokens)
+                request = replace(request, prompt=asked, max_tokens=left, routes_from=len(asked) - 1)
+            if part.finish_reason != "abort" or not request.max_tokens:
+                break
             await asyncio.sleep(0.02)
+        # Only now, so that a turn which the environment gives up leaves nothing behind.
+        trajectory.add(prompt, parts, "length" if part.finish_reason == "abort" else part.finish_reason)
+        return request.prompt[len(prompt) :]
+
+    def _check(self, completion: Completion) -> None:
+        if not self._in_vocabulary(completion.tokens):
+            raise BadReply(f"the engine sampled ids outside the vocabulary of {self._model.vocab_size}")
+        if unknown := [span.version for span in completion.versions if not is_label(span.version)]:
+            raise BadReply(f"the engine sampled from weights labelled {unknown[0]!r}, which this run did not publish")
+
+    def _in_vocabulary(self, tokens: list[int]) -> bool:
+        return min(tokens) >= 0 and max(tokens) < self._model.vocab_size
 
     async def _generate(self, request: Request) -> Completion:
         if not self._may_share or request.routes_from:

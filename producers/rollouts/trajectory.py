@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from router.generate import BadReply, Completion
-from schemas.events import Sample, Span, is_label
+from router.generate import Completion
+from schemas.events import Sample, Span
 from schemas.group_arrays import LOGPROB, TOKEN, SampleArrays
 
 
@@ -17,6 +17,18 @@ class _Sequence:
     spans: list[Span] = field(default_factory=list)
     logprobs: list[tuple[int, NDArray[np.float32]]] = field(default_factory=list)
     routes: list[NDArray[Any]] = field(default_factory=list)
+
+    def extend(self, completion: Completion) -> None:
+        start = len(self.tokens)
+        self.tokens += completion.tokens
+        self.logprobs.append((start, completion.logprobs))
+        self.spans += [
+            Span(start + span.start, start + span.end, span.version)
+            for span in completion.versions
+            if span.end > span.start
+        ]
+        if completion.routes is not None:
+            self.routes.append(completion.routes)
 
 
 class Trajectory:
@@ -38,24 +50,15 @@ class Trajectory:
     def routes_from(self, prompt: list[int]) -> int:
         return len(self.tokens) - 1 if self._extends(prompt) else 0
 
-    def add(self, prompt: list[int], completion: Completion) -> None:
-        """`completion` has at least one token, and its routes start at `routes_from(prompt)`."""
-        if unknown := [span.version for span in completion.versions if not is_label(span.version)]:
-            raise BadReply(f"the engine sampled from weights labelled {unknown[0]!r}, which this run did not publish")
+    def add(self, prompt: list[int], parts: list[Completion], finish_reason: str) -> None:
+        """A whole turn, in the parts that aborts cut it into. Their routes run on from `routes_from(prompt)`."""
         if not self._extends(prompt):
             self._sequences.append(_Sequence())
-        sequence, start = self._sequences[-1], len(prompt)
+        sequence = self._sequences[-1]
         sequence.tokens += prompt[len(sequence.tokens) :]
-        sequence.tokens += completion.tokens
-        sequence.logprobs.append((start, completion.logprobs))
-        sequence.spans += [
-            Span(start + span.start, start + span.end, span.version)
-            for span in completion.versions
-            if span.end > span.start
-        ]
-        if completion.routes is not None:
-            sequence.routes.append(completion.routes)
-        self.finish_reason = completion.finish_reason
+        for part in parts:
+            sequence.extend(part)
+        self.finish_reason = finish_reason
 
     def samples(self) -> list[Sample]:
         return [Sample(len(sequence.tokens), sequence.spans) for sequence in self._sequences]

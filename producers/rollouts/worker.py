@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from functools import partial
 
 from bus.log import Entry, EventTooLarge
 from bus.presence import Presence
@@ -25,14 +26,15 @@ async def work(service: Service) -> None:
     template = await asyncio.to_thread(Template, config)
     model = await service.until(lambda: ledger.model, "the trainer to announce its model")
     # At the start, every engine. A worker that joins a run under way does not wait for one that is being restarted.
-    enough = any if ledger.opened else all
     await service.until(
-        lambda: ledger.engines and enough(engine.label for engine in ledger.engines),
+        lambda: ledger.engines and (any if ledger.opened else all)(engine.label for engine in ledger.engines),
         "the engine admin to give the engines their weights",
     )
     deadlines = Deadlines(paused=ledger.paused)
     service.observers.append(lambda _: deadlines.set_paused(ledger.paused))
-    async with GenerateClient(url, model.layout, lambda: service.until(lambda: not ledger.paused)) as client:
+    sticky = getattr(config.inference.router, "policy", None) == "sticky_least_loaded"
+    unpaused = partial(service.until, lambda: not ledger.paused)
+    async with GenerateClient(url, model.layout, unpaused, finish_sessions=sticky) as client:
         with service.pulse.waiting_for(f"a request to pass through {url}"):
             await await_generation(client, config.supervisor.startup_timeout_s, deadlines.within)
         await _Worker(service, GroupPlayer(config, model, mixture, template, client, deadlines, service.payloads)).run()
@@ -49,18 +51,20 @@ class _Worker:
         self._playing: dict[int, asyncio.Task[None]] = {}
 
     async def run(self) -> None:
-        service, ledger = self._service, self._ledger
-        service.observers.append(self._stop_if_settled)
+        self._service.observers.append(self._stop_if_settled)
         async with background(self._presence.run()), asyncio.TaskGroup() as tasks:
             while True:
-                groups = await self._next_groups()
-                chain = ledger.last.get(GroupsOpened.topic, 0)
-                await service.log.publish_after(GroupsOpened(worker=self._id, groups=groups), chain)
-                await service.until(lambda chain=chain: ledger.last.get(GroupsOpened.topic, 0) > chain)  # type: ignore[misc]
-                # The log says who won, also when the answer to the publish was lost.
-                for group in groups:
-                    if ledger.running.get(group) == self._id and group not in self._playing:
+                for group in await self._open(await self._next_groups()):
+                    if group not in self._playing:
                         self._playing[group] = tasks.create_task(self._play(group))
+
+    async def _open(self, groups: list[int]) -> list[int]:
+        """Those that this worker won. The log says so, also when the answer to the publish was lost."""
+        ledger = self._ledger
+        chain = ledger.last.get(GroupsOpened.topic, 0)
+        await self._service.log.publish_after(GroupsOpened(worker=self._id, groups=groups), chain)
+        await self._service.until(lambda: ledger.last.get(GroupsOpened.topic, 0) > chain)
+        return [group for group in groups if ledger.running.get(group) == self._id]
 
     async def _next_groups(self) -> list[int]:
         service, presence = self._service, self._presence

@@ -6,41 +6,39 @@ from the prefill engine to the decode engine.
 
 import asyncio
 import hmac
-import json
 import os
 from pathlib import Path
-from typing import Any
 
 from producers.vllm.asgi import App, HttpError, Message, Receive, Scope, Send, header, read_body, replaying
 from producers.vllm.route_relay import relay_routes
+from producers.vllm.weight_gate import WATCHED_PATHS, WeightGate, read_call
 from schemas.errors import ConfigError
 
 CREDENTIAL_FILE_VARIABLE = "ROLLBUS_CREDENTIAL_FILE"
 """Names the file that holds the run's credential."""
 GATED_VARIABLE = "ROLLBUS_GATED"
-"""`0` lets the engine generate before its weights have been labelled."""
+"""`0` lets the engine generate before its weights have been labelled, and take any label at any time."""
 MAX_BODY_BYTES = 256 << 20
 """Of a request that the middleware reads. Under P/D that includes the prompt's routes."""
 
 _GENERATE = "/inference/v1/generate"
 _GENERATION = {_GENERATE, "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"}
 _PUBLIC = _GENERATION | {"/health", "/ping", "/version", "/metrics", "/load", "/v1/models", "/tokenize", "/detokenize"}
-_TRANSFER = {"/start_weight_update", "/update_weights", "/finish_weight_update"}
-_WATCHED = _TRANSFER | {"/collective_rpc", "/update_weight_version", "/resume"}
 
 
 class EngineMiddleware:
     """A setting that is not given comes from the environment, because vLLM passes nothing but the app."""
 
-    def __init__(self, app: App, *, credential: str | None = None, gated: bool | None = None) -> None:
+    def __init__(
+        self, app: App, *, credential: str | None = None, gated: bool | None = None, has_step_zero: bool = True
+    ) -> None:
         self._app = app
         credential = _credential_from_environment() if credential is None else credential
         if not credential:
             raise ConfigError("the run's credential is empty, so it would guard nothing")
         self._authorization = f"Bearer {credential}".encode()
-        self._awaits_label = os.environ.get(GATED_VARIABLE) != "0" if gated is None else gated
-        self._load_failed = False
-        self._mid_transfer = False
+        gated = os.environ.get(GATED_VARIABLE) != "0" if gated is None else gated
+        self._gate = WeightGate(gated=gated, has_step_zero=has_step_zero)
         # A label or a resume must not overtake a load whose caller gave up on it.
         self._one_at_a_time = asyncio.Lock()
 
@@ -59,23 +57,19 @@ class EngineMiddleware:
         path = scope["path"]
         if path not in _PUBLIC and not self._authorized(scope):
             raise HttpError(401, "This route needs the run's credential as a bearer token.")
-        if path in _GENERATION or path == "/health":
-            self._require_sound_weights()
-        if path in _GENERATION and self._awaits_label:
-            raise HttpError(503, "The engine is waiting for the run's weights.")
+        if path in _GENERATION:
+            self._gate.require_serving()
+        elif path == "/health":
+            self._gate.require_sound()
         if scope["method"] == "POST" and path == _GENERATE:
             await relay_routes(self._app, scope, await read_body(scope, receive, MAX_BODY_BYTES), receive, send)
-        elif scope["method"] == "POST" and path in _WATCHED:
+        elif scope["method"] == "POST" and path in WATCHED_PATHS:
             await self._watch(scope, await read_body(scope, receive, MAX_BODY_BYTES), send)
         else:
             await self._app(scope, receive, send)
 
     def _authorized(self, scope: Scope) -> bool:
         return hmac.compare_digest(header(scope, b"authorization"), self._authorization)
-
-    def _require_sound_weights(self) -> None:
-        if self._load_failed:
-            raise HttpError(503, "A load of weights failed, so this engine serves nothing until it is restarted.")
 
     async def _watch(self, scope: Scope, body: bytes, send: Send) -> None:
         """Run an admin call to its end, whatever becomes of its caller, and act on its result before the caller hears it."""
@@ -84,41 +78,22 @@ class EngineMiddleware:
         async def keep(message: Message) -> None:
             reply.append(message)
 
-        path = scope["path"]
-        loads = path in _TRANSFER or (path == "/collective_rpc" and _field(body, "method") == "reload_weights")
+        call = read_call(scope["path"], body)
         async with self._one_at_a_time:
-            self._require_sound_weights()
-            if self._mid_transfer and path in ("/resume", "/update_weight_version"):
-                raise HttpError(409, "A weight transfer has started and not finished.")
+            self._gate.admit(call)
             status = 500
             try:
                 await self._app(scope, replaying(body, _never), keep)
                 status = reply[0]["status"]
             finally:
-                self._note(path, body, loads, status)
+                self._gate.note(call, status)
         for message in reply:
             await send(message)
-
-    def _note(self, path: str, body: bytes, loads: bool, status: int) -> None:
-        if loads and status == 200:
-            self._mid_transfer = path in ("/start_weight_update", "/update_weights")
-        elif loads and status != 404:  # A route that does not exist has touched nothing.
-            self._load_failed = True
-        finishes_with_label = path == "/finish_weight_update" and _field(body, "weight_version") is not None
-        if status == 200 and (path == "/update_weight_version" or finishes_with_label):
-            self._awaits_label = False
 
 
 async def _never() -> Message:
     """In place of the caller's disconnect, on which an app may abandon a call."""
     return await asyncio.Future[Message]()
-
-
-def _field(body: bytes, name: str) -> Any:
-    try:
-        return json.loads(body).get(name)
-    except (ValueError, AttributeError):
-        return None  # The engine words the refusal.
 
 
 def _credential_from_environment() -> str:

@@ -1,0 +1,54 @@
+"""Stopping a run that drops too much: it would hold its GPUs and train on little, or on a biased rest."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from bus.ledger import Ledger
+from schemas.config.rollouts import RolloutsConfig
+from schemas.errors import RunError
+from schemas.events import Drop, DropsCommitted, Event, GroupDropped, GroupFinished, StepCommitted, Taken
+
+
+class DropWatch:
+    """Looks at the latest groups in the order that they ended.
+
+    The order of decisions would mislead: drops are committed as they come and good groups a step at a time, so the
+    drops of one large step could fill the window. A watch starts empty, so that a mended run can be resumed.
+    """
+
+    def __init__(self, ledger: Ledger, config: RolloutsConfig) -> None:
+        self._ledger = ledger
+        self._config = config
+        self._outcomes: dict[int, Drop | None] = {}
+
+    def note(self, event: Event) -> None:
+        """`event` has just reached the ledger, which keeps only a group's first result."""
+        match event:
+            case GroupFinished() if self._ledger.finished.get(event.group) is event:
+                self._outcomes[event.group] = None
+            case GroupDropped() if self._ledger.failed.get(event.group) is event:
+                self._outcomes[event.group] = Drop(event.group, event.reason, event.detail)
+            case DropsCommitted() | StepCommitted():
+                self._outcomes.update({drop.group: drop for drop in event.drops if drop.group in self._outcomes})
+
+    def check(self, verdicts: Mapping[int, Taken | Drop]) -> None:
+        """Raises `RunError`. A finished group counts once it has passed its checks or a decision has settled it."""
+        finished, size = self._ledger.finished, self._config.drop_window
+        known = [group for group in self._outcomes if group not in finished or isinstance(verdicts.get(group), Taken)]
+        for group in known[:-size]:
+            del self._outcomes[group]
+        latest = known[-size:]
+        drops = [drop for group in latest if (drop := self._outcomes[group])]
+        self._limit([drop for drop in drops if drop.reason == "bad_routes"], len(latest), "max_routing_drop_fraction")
+        self._limit(drops, len(latest), "max_drop_fraction")
+
+    def _limit(self, drops: list[Drop], seen: int, key: str) -> None:
+        if len(drops) / self._config.drop_window < getattr(self._config, key):
+            return
+        reasons = Counter(drop.reason for drop in drops).most_common()
+        example = next(drop for drop in reversed(drops) if drop.reason == reasons[0][0])
+        counts = ", ".join(f"{count} {reason}" for reason, count in reasons)
+        raise RunError(
+            f"{len(drops)} of the last {seen} groups were dropped ({counts}), which reaches "
+            f"rollouts.{key}. Group {example.group}: {example.detail}"
+        )

@@ -1,0 +1,169 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from bus.service import background
+from consumers.packer.service import pack
+from consumers.trainer.gathering import gather_batches
+from schemas.errors import RunError
+from schemas.events import DropsCommitted, Rollout, Sample, Span, StepCommitted
+from schemas.group_arrays import extent_sizes
+from schemas.payload import Extent
+from tests.groups import LAYOUT, VOCAB, FakeGroup, dropped_group, fake_group, fake_sample, model, publish_groups
+from tests.waiting import eventually
+
+LABEL = "0-00000000"
+
+
+def decisions_seen_by(service):
+    decisions = []
+    service.observers.append(
+        lambda entry: isinstance(entry.event, StepCommitted | DropsCommitted) and decisions.append(entry.event)
+    )
+    return decisions
+
+
+def with_sample(event, length, *spans):
+    first = Rollout(0.0, "stop", [Sample(length, [Span(*span, LABEL) for span in spans])])
+    return replace(event, rollouts=[first, *event.rollouts[1:]])
+
+
+def with_payload(event, **changes):
+    return replace(event, payload=replace(event.payload, **changes))
+
+
+def claiming_a_petabyte(event, **payload):
+    event = with_sample(event, 1 << 47, (2, 6))
+    sizes = extent_sizes(event, LAYOUT)
+    return with_payload(event, extents=[Extent(sum(sizes[:at]), size, 0) for at, size in enumerate(sizes)], **payload)
+
+
+async def bad_groups(store):
+    """Events that must not train, each with the reason that it is dropped for."""
+    good = await fake_group(0).stored(store)
+    inline, extents = good.payload.inline, good.payload.extents
+
+    async def holding(array, value):
+        group = fake_group(0)
+        getattr(group.samples[1], array)[3] = value
+        return await group.stored(store)
+
+    async def in_a_file(seed, change):
+        event = await fake_group(seed, length=1000).stored(store)
+        change(store.files.path(event.payload))
+        return event
+
+    long_prompt = fake_sample(np.random.default_rng(0), 70, spans=[(64, 70)])
+    malformed = [
+        replace(good, rollouts=[]),
+        replace(good, rollouts=[Rollout(0.0, "stop", []), *good.rollouts]),
+        replace(good, env="e" * 999_000),
+        replace(good, oldest_step=5),
+        await fake_group(0, rewards=[0.0, float("nan")]).stored(store),
+        *(with_sample(good, 6, *spans) for spans in ([], [(0, 6)], [(2, 7)], [(3, 3)], [(2, 5), (4, 6)])),
+        with_sample(good, 0),
+        with_sample(good, 7, (2, 7)),
+        await fake_group(0, layout=None).stored(store),
+        with_payload(good, extents=[]),
+        with_payload(good, extents=[*extents[:-1], replace(extents[-1], offset=1 << 63)]),
+        with_payload(good, inline=inline[:-1]),
+        claiming_a_petabyte(good),
+        claiming_a_petabyte(good, inline=None, on_bus=True),
+        await holding("tokens", VOCAB),
+        await holding("tokens", -1),
+        await holding("logprobs", -np.inf),
+    ]
+    lost = [
+        with_payload(good, inline=inline[:-1] + bytes([inline[-1] ^ 1])),
+        with_payload(good, inline=None, on_bus=True),
+        claiming_a_petabyte(await in_a_file(1, lambda path: None)),
+        await in_a_file(2, lambda path: path.unlink()),
+        await in_a_file(3, lambda path: path.write_bytes(path.read_bytes()[:-1])),
+        await in_a_file(4, lambda path: path.write_bytes(b"\xff" * 4 + path.read_bytes()[4:])),
+    ]
+    return [
+        *((event, "malformed") for event in malformed),
+        *((event, "payload_lost") for event in lost),
+        (await FakeGroup(0, [(0.0, [long_prompt]), (1.0, [long_prompt])]).stored(store), "too_long"),
+        (await fake_group(0, rewards=[1.0, 1.0]).stored(store), "no_signal"),
+    ]
+
+
+async def test_every_bad_group_is_dropped_with_its_reason_and_the_packer_goes_on(joined):
+    settings = "packer.groups_per_step=1", "packer.max_tokens=64", "packer.drop_no_signal=true", "bus.spill_bytes=4096"
+    async with joined(*settings) as service, background(pack(service)):
+        decisions = decisions_seen_by(service)
+        bad = await bad_groups(service.payloads)
+        await service.log.publish(model())
+
+        events = [replace(event, group=number) for number, (event, _) in enumerate(bad)]
+        await publish_groups(service, [*events, fake_group(len(bad))])
+        await eventually(lambda: service.ledger.built and not service.ledger.pending)
+
+    assert {drop.group: drop.reason for decision in decisions for drop in decision.drops} == {
+        number: reason for number, (_, reason) in enumerate(bad)
+    }
+    assert [group.group for group in service.ledger.steps[1].groups] == [len(bad)]
+
+
+async def test_racing_packers_commit_each_step_once(joined):
+    settings = "packer.groups_per_step=3", "packer.max_policy_lag=20", "max_steps=10", "trainer.ranks=2"
+    async with joined() as worker, joined(*settings) as first, joined(*settings) as second:
+        decisions = decisions_seen_by(worker)
+        await worker.log.publish(model())
+        groups = [dropped_group(number) if number % 7 == 0 else fake_group(number) for number in range(35)]
+        # Both find the first steps ready when they start, so they cannot but race.
+        await publish_groups(worker, groups[:15])
+        await eventually(lambda: len(first.ledger.finished) == len(second.ledger.finished) == 12)
+        async with background(pack(first), pack(second)):
+            await publish_groups(worker, groups[15:])
+            await eventually(lambda: len(worker.ledger.built) == 20)
+
+    steps = [decision for decision in decisions if isinstance(decision, StepCommitted)]
+    assert [step.step for step in steps] == list(range(1, 11))
+    assert Counter(group.group for step in steps for group in step.taken) == {n: 1 for n in range(35) if n % 7}
+    assert (steps[-1].books.dropped, steps[-1].books.pending) == ({"env_failed": 5}, [])
+
+
+async def test_a_later_packer_builds_a_committed_step_for_another_number_of_ranks(joined):
+    groups = [fake_group(0), fake_group(1, rewards=[1.0, 2.0])]
+    async with joined("packer.groups_per_step=2") as service, background(pack(service)):
+        await service.log.publish(model())
+        await publish_groups(service, groups)
+        await eventually(lambda: service.ledger.built)
+
+    async with joined("trainer.ranks=4") as service, background(pack(service)):
+        await eventually(lambda: len(service.ledger.built) == 5)
+        built = [service.ledger.built[1, 4, rank] for rank in range(4)]
+        batches = [batch for each in built for batch in await gather_batches(service.payloads, each.payload)]
+
+    expected = [sample.tokens.tolist() for group in groups for sample in group.samples]
+    assert sorted(batch.tokens[:6].tolist() for batch in batches) == sorted(expected)
+    assert built[0].metrics == {
+        "reward_mean": 1,
+        "env/fake/reward_mean": 1,
+        "policy_lag": 0,
+        "completion_tokens": 4,
+        "hit_max_tokens": 0,
+        "truncated": 0,
+    }
+
+
+async def test_a_packer_stops_a_run_whose_routes_keep_failing_and_a_mended_run_goes_on(joined):
+    settings = "rollouts.drop_window=20", "packer.groups_per_step=4"
+
+    async def failing_run():
+        async with joined(*settings) as service, background(pack(service)):
+            await service.log.publish(model())
+            await publish_groups(service, [dropped_group(n, "bad_routes", "token 4 has no routes") for n in range(2)])
+            await eventually(lambda: service.run_finished)
+
+    with pytest.raises(RunError, match=r"2 bad_routes.*token 4 has no routes"):
+        await failing_run()
+
+    async with joined(*settings) as service, background(pack(service)):
+        await publish_groups(service, map(fake_group, range(2, 6)))
+        await eventually(lambda: service.ledger.built)
+    assert service.ledger.books.dropped == {"bad_routes": 2}

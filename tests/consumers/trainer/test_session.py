@@ -1,0 +1,216 @@
+import asyncio
+import errno
+import json
+import shutil
+import threading
+from contextlib import asynccontextmanager
+
+import pytest
+
+from bus.service import background
+from consumers.packer.service import pack
+from consumers.trainer.link import Link
+from consumers.trainer.session import TrainerSession
+from schemas.errors import BusError, RunError
+from schemas.events import EnginesReported, EngineState, WeightsPublished
+from schemas.live import read_heartbeats
+from schemas.run_dir import AlreadyRunning
+from tests.groups import LAYOUT, VOCAB, fake_group, publish_groups
+from tests.waiting import eventually, wait_until
+
+SETTINGS = "max_steps=4", "packer.groups_per_step=1", "packer.max_policy_lag=4", "checkpoint.every=2"
+GROUPS = [fake_group(number, rewards=[0.0, number + 1.0]) for number in range(4)]
+
+
+class Crash(Exception):
+    pass
+
+
+@pytest.fixture
+def running(joined, run_dir):
+    """A packer with a group for each step, and `train(work)`, which calls `work` in a session on another thread."""
+
+    @asynccontextmanager
+    async def running(*overrides):
+        async with joined(*SETTINGS, *overrides) as service, background(pack(service)):
+            await publish_groups(service, GROUPS)
+
+            def in_session(work, rank):
+                with TrainerSession(service.config, run_dir, rank=rank, ranks=service.config.trainer.ranks) as session:
+                    session.announce_model(LAYOUT, vocab_size=VOCAB, max_positions=None)
+                    return work(session)
+
+            async def train(work, rank=0):
+                try:
+                    return await asyncio.to_thread(in_session, work, rank)
+                finally:
+                    await service.reach(await service.log.streams.last_sequence())
+
+            yield service, train
+
+    return running
+
+
+def writing(text):
+    return lambda directory: (directory / "model").write_text(text)
+
+
+def loop(session, *, crash_after=None, loss=1.0):
+    """A trainer without a model. Returns its steps."""
+    steps = []
+    session.publish_weights(session.start_step, writing("start"))
+    for step in session.steps():
+        steps.append(step)
+        session.report(step, {"loss": loss})
+        session.publish_weights(step.number, writing(f"weights {step.number}"))
+        if session.checkpoint_due(step.number):
+            session.save_checkpoint(step.number, writing(f"checkpoint {step.number}"))
+        if step.number == crash_after:
+            raise Crash
+    return steps
+
+
+def metrics(run_dir):
+    return [json.loads(line) for line in run_dir.metrics.read_text().splitlines()]
+
+
+def tokens(step):
+    return [token for batch in step.micro_batches for token in batch.tokens.tolist() if token]
+
+
+def tokens_of(group):
+    return [token for sample in group.samples for token in sample.tokens.tolist()]
+
+
+async def test_a_session_yields_each_step_records_its_metrics_and_ends_the_run(running, run_dir):
+    async with running() as (service, train):
+        steps = await train(lambda session: loop(session, loss=float("nan")))
+
+    assert [(step.number, step.loss_tokens, step.rollouts) for step in steps] == [(n, 8, 2) for n in range(1, 5)]
+    assert list(map(tokens, steps)) == list(map(tokens_of, GROUPS))
+    assert [
+        (line["step"], line["reward_mean"], line["policy_lag"], line["tokens"], line["loss"])
+        for line in metrics(run_dir)
+    ] == [(n, n / 2, n - 1, 8, None) for n in range(1, 5)]
+    assert service.ledger.trained.metrics == metrics(run_dir)[-1]
+    assert (service.ledger.finished_step, service.ledger.checkpoint_step) == (4, 4)
+
+
+async def test_a_restart_trains_again_what_follows_the_checkpoint_and_never_publishes_older_weights(running, run_dir):
+    def resume(session):
+        assert (session.checkpoint_path / "model").read_text() == "checkpoint 2"
+        return loop(session, loss=2.0)
+
+    async with running() as (service, train):
+        published = []
+        service.observers.append(lambda e: isinstance(e.event, WeightsPublished) and published.append(e.event))
+        with pytest.raises(Crash):
+            await train(lambda session: loop(session, crash_after=3))
+        assert not service.run_finished
+        with run_dir.metrics.open("a") as file:
+            file.write('{"step":4,"lo')
+
+        steps = await train(resume)
+
+    assert list(map(tokens, steps)) == list(map(tokens_of, GROUPS[2:]))
+    assert [(line["step"], line["loss"]) for line in metrics(run_dir)] == [(1, 1), (2, 1), (3, 2), (4, 2)]
+    assert [weights.step for weights in published] == [0, 1, 2, 3, 3, 4]
+    assert len({weights.label for weights in published}) == 6
+
+
+async def test_weights_appear_whole_or_not_at_all(running, run_dir):
+    def half_written(directory):
+        (directory / "shard").write_text("half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def whole(directory):
+        assert list(directory.iterdir()) == []
+        (directory / "model").write_text("whole")
+        assert list(run_dir.weights.glob("[!.]*")) == []
+
+    async with running() as (service, train):
+        with pytest.raises(RunError, match=r"cannot write .*No space left"):
+            await train(lambda session: session.publish_weights(0, half_written))
+        assert service.ledger.wanted is None
+
+        await train(lambda session: session.publish_weights(0, whole))
+
+    path = run_dir.inside(service.ledger.wanted.path)
+    assert sorted(run_dir.weights.rglob("*")) == [path, path / "model"]
+
+
+async def test_ranks_share_each_step_and_one_directory_of_weights(running, run_dir):
+    barrier = threading.Barrier(2, timeout=60)
+
+    def work(rank, session):
+        def save(directory):
+            (directory / f"shard{rank}").touch()
+            barrier.wait()
+
+        barrier.wait()
+        steps = []
+        for step in session.steps():
+            steps.append(step)
+            session.report(step, {"rank": rank})
+            session.publish_weights(step.number, save)
+        return steps
+
+    async with running("trainer.ranks=2") as (service, train):
+        first, second = await asyncio.gather(*(train(lambda s, rank=rank: work(rank, s), rank) for rank in range(2)))
+
+    for group, one, other in zip(GROUPS, first, second, strict=True):
+        assert sorted([tokens(one), tokens(other)]) == sorted(sample.tokens.tolist() for sample in group.samples)
+    assert [line["rank"] for line in metrics(run_dir)] == [0] * 4
+    assert {file.name for file in run_dir.inside(service.ledger.wanted.path).iterdir()} == {"shard0", "shard1"}
+
+
+async def test_the_run_ends_only_once_the_engines_serve_the_last_weights(running, run_dir):
+    def waits_for_the_admin():
+        return any("engine admin" in (beat.waiting_for or "") for beat in read_heartbeats(run_dir).values())
+
+    async with running() as (service, train):
+        await service.log.publish(EnginesReported(engines=[EngineState("engine", "0-00000000")]))
+        training = asyncio.create_task(train(loop))
+        await eventually(lambda: waits_for_the_admin() and service.ledger.checkpoint_step == 4)
+        assert not service.run_finished
+
+        await service.log.publish(EnginesReported(engines=[EngineState("engine", service.ledger.wanted.label)]))
+        await training
+
+    assert service.run_finished
+
+
+async def test_a_second_trainer_a_metric_named_step_and_a_missing_checkpoint_are_refused(running, run_dir):
+    async with running() as (_, train):
+        with pytest.raises(AlreadyRunning, match="another trainer"):
+            await train(lambda session: TrainerSession(session.config, run_dir).__enter__())
+        with pytest.raises(RunError, match="named `step`"):
+            await train(lambda session: session.report(next(session.steps()), {"step": 0.5}))
+        with pytest.raises(Crash):
+            await train(lambda session: loop(session, crash_after=2))
+        shutil.rmtree(run_dir.checkpoints)
+        with pytest.raises(RunError, match="step_000002 is missing"):
+            await train(loop)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_failure_on_the_bus_thread_reaches_the_waiting_trainer_as_that_one_error():
+    waiting, closed = asyncio.Event(), threading.Event()
+
+    async def fail():
+        await waiting.wait()
+        raise BusError("the server has gone")
+
+    async def read():
+        waiting.set()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await asyncio.to_thread(wait_until, closed.is_set)
+
+    link = Link(lambda: background(fail()))
+    for call in read, fail:
+        with pytest.raises(BusError, match="the server has gone"):
+            link.call(call())
+    closed.set()
+    link.close()

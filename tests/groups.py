@@ -1,0 +1,92 @@
+"""Made-up finished groups, as a worker would publish them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from schemas.events import GroupDropped, GroupFinished, GroupsOpened, ModelAnnounced, Rollout, Sample, Span
+from schemas.group_arrays import LOGPROB, TOKEN, SampleArrays, group_extents
+from schemas.payload import Extent, Payload, group_bucket
+from schemas.routed_experts import MoeLayout
+
+LAYOUT = MoeLayout(num_layers=3, moe_layers=(1, 2), num_experts=16, top_k=2)
+VOCAB = 100_000
+
+
+def model(layout=LAYOUT):
+    return ModelAnnounced(layout=layout, vocab_size=VOCAB, max_positions=None)
+
+
+@dataclass
+class FakeSample:
+    tokens: np.ndarray
+    logprobs: np.ndarray
+    spans: list[tuple[int, int]]
+    routes: np.ndarray | None
+
+    def arrays(self):
+        """With the routes in a piece for each turn."""
+        cuts = [end - 1 for _, end in self.spans[:-1]]
+        return SampleArrays(self.tokens, self.logprobs, () if self.routes is None else np.split(self.routes, cuts))
+
+
+def fake_sample(rng, length, layout=LAYOUT, *, spans=None):
+    """Random values. Unless `spans` says otherwise, a prompt of two tokens and one turn."""
+    spans = spans or [(2, length)]
+    logprobs = np.zeros(length, LOGPROB)
+    for start, end in spans:
+        logprobs[start:end] = -0.01 - rng.random(end - start)
+    routes = None
+    if layout:
+        first = rng.integers(layout.num_experts, size=(length - 1, len(layout.moe_layers), 1))
+        routes = ((first + np.arange(layout.top_k)) % layout.num_experts).astype(layout.dtype)
+    return FakeSample(rng.integers(1, VOCAB, length).astype(TOKEN), logprobs, spans, routes)
+
+
+@dataclass
+class FakeGroup:
+    number: int
+    rollouts: list[tuple[float, list[FakeSample]]]
+    """Each a reward and its samples."""
+    step: int = 0
+    """Of the weights that sampled it."""
+
+    @property
+    def samples(self):
+        return [sample for _, samples in self.rollouts for sample in samples]
+
+    async def stored(self, store):
+        """Its event, once its payload is in `store`."""
+        extents = group_extents([sample.arrays() for sample in self.samples])
+        return self._event(await store.put(group_bucket(self.number), extents))
+
+    def unstored(self):
+        """Its event, for code that reads no payload."""
+        return self._event(Payload(name=f"{group_bucket(self.number)}/{'0' * 32}", extents=[Extent(0, 0, 0)]))
+
+    def _event(self, payload):
+        def described(sample):
+            return Sample(len(sample.tokens), [Span(*span, f"{self.step}-00000000") for span in sample.spans])
+
+        rollouts = [Rollout(reward, "stop", list(map(described, samples))) for reward, samples in self.rollouts]
+        return GroupFinished(
+            group=self.number, env="fake", task=self.number, oldest_step=self.step, rollouts=rollouts, payload=payload
+        )
+
+
+def fake_group(number, *, rewards=(0.0, 1.0), length=6, layout=LAYOUT, step=0):
+    """One sample in each rollout. The same arguments give the same group."""
+    rng = np.random.default_rng(number)
+    return FakeGroup(number, [(reward, [fake_sample(rng, length, layout)]) for reward in rewards], step)
+
+
+def dropped_group(number, reason="env_failed", detail="it broke"):
+    return GroupDropped(group=number, env="fake", task=number, reason=reason, detail=detail)
+
+
+async def publish_groups(service, groups):
+    """Open the groups and publish their results. Each is a `FakeGroup` or an event, in ascending order."""
+    events = [await group.stored(service.payloads) if isinstance(group, FakeGroup) else group for group in groups]
+    await service.log.publish(GroupsOpened(worker="fake", groups=[event.group for event in events]))
+    for event in events:
+        await service.log.publish(event)

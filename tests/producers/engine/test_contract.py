@@ -1,0 +1,307 @@
+"""What rollbus needs of any engine, checked over HTTP alone against plain transformers."""
+
+import asyncio
+import base64
+import http.client
+import io
+import json
+
+import numpy as np
+import pytest
+
+from schemas.routed_experts import decode_response
+from tests.producers.checkpoints import EOS, LAYOUT, MAX_LENGTH, VOCAB
+from tests.producers.engine.client import ENDLESS, GENERATE, PROMPT, events, joined, request_body
+
+CHAT = "/v1/chat/completions"
+MESSAGES = [{"role": "user", "content": "w10 w20"}]
+CHAT_PROMPT = [10, 20, 1]
+
+
+def logprobs_of(choice):
+    entries = choice["logprobs"]["content"]
+    assert [entry["token_id"] for entry in entries] == choice["token_ids"]
+    return np.array([entry["logprob"] for entry in entries])
+
+
+def assert_sampled_from(engine, checkpoint, choice, prompt=PROMPT, *, temperature=1, start=0, span=None):
+    """The logprobs of the tokens in `span`, and the routes that led to them, are those of `checkpoint`."""
+    tokens, tolerance = choice["token_ids"], engine.server.tolerance
+    first, end = (span["start"], span["end"]) if span else (0, len(tokens))
+    logits, router_logits = checkpoint.forward(prompt + tokens[:-1])
+    expected = (logits[len(prompt) - 1 :] / temperature).log_softmax(-1)[range(len(tokens)), tokens]
+    np.testing.assert_allclose(logprobs_of(choice)[first:end], expected[first:end], atol=tolerance)
+
+    routes = decode_response({"choices": [choice]}, layout=LAYOUT, prompt_len=len(prompt), start=start)
+    scores = router_logits[start:].numpy()
+    # By score and not by id, so that a tie may fall either way.
+    taken, best = np.sort(np.take_along_axis(scores, routes, -1)), np.sort(scores)[..., -LAYOUT.top_k :]
+    rows = slice(first and len(prompt) - 1 + first - start, len(prompt) - 1 + end - start)
+    np.testing.assert_allclose(taken[rows], best[rows], atol=tolerance)
+
+
+def whole(label, length):
+    return [{"version": label, "start": 0, "end": length}]
+
+
+@pytest.mark.parametrize("temperature", [1, 0.6])
+async def test_each_of_n_choices_has_its_own_logprobs_routes_and_version(engine, a, temperature):
+    reply = await engine.generate(n=4, seed=1, temperature=temperature)
+
+    assert [choice["index"] for choice in reply["choices"]] == [0, 1, 2, 3]
+    assert len({tuple(choice["token_ids"]) for choice in reply["choices"]}) == 4
+    assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (len(PROMPT), 32)
+    for choice in reply["choices"]:
+        assert (choice["finish_reason"], choice["weight_versions"]) == ("length", whole(engine.label, 8))
+        assert_sampled_from(engine, a, choice, temperature=temperature)
+
+
+async def test_requests_of_different_lengths_at_once_do_not_disturb_each_other(engine, a):
+    prompts = [np.random.default_rng(size).integers(VOCAB, size=size).tolist() for size in (1, 2, 7, 33, 300)]
+
+    choices = await asyncio.gather(
+        *(engine.choice(each, seed=0, max_tokens=3 * i + 1) for i, each in enumerate(prompts))
+    )
+
+    for prompt, choice in zip(prompts, choices, strict=True):
+        assert_sampled_from(engine, a, choice, prompt)
+
+
+async def test_a_prompt_seen_before_still_gets_all_its_routes(engine, a):
+    prompt = list(range(100, 200))
+    await engine.choice(prompt)
+
+    assert_sampled_from(engine, a, await engine.choice(prompt, seed=0), prompt)
+
+
+async def test_routes_are_a_npy_file_over_all_layers_with_zeros_in_the_dense_one(engine):
+    routes = np.load(io.BytesIO(base64.b64decode((await engine.choice())["routed_experts"])))
+
+    assert (routes.dtype, routes.shape) == (np.uint8, (len(PROMPT) + 7, 4, 2))
+    assert routes.any(axis=(0, 2)).tolist() == [True, False, True, True]
+
+
+@pytest.mark.parametrize(("start", "max_tokens"), [(4, 8), (len(PROMPT), 8), (len(PROMPT), 1)])
+async def test_routes_begin_at_the_row_asked_for(engine, a, start, max_tokens):
+    choice = await engine.choice(seed=0, routed_experts_prompt_start=start, max_tokens=max_tokens)
+
+    assert_sampled_from(engine, a, choice, start=start)
+
+
+async def test_a_seed_repeats_its_tokens_and_no_seed_does_not(engine):
+    seeded, again, free, other = [(await engine.choice(seed=seed))["token_ids"] for seed in (7, 7, None, None)]
+
+    assert seeded == again
+    assert free != other
+
+
+async def test_greedy_tokens_and_top_logprobs_are_the_models_likeliest(engine, a):
+    choice = await engine.choice(temperature=0, logprobs=3)
+
+    logits, _ = a.forward(PROMPT + choice["token_ids"][:-1])
+    expected = logits[len(PROMPT) - 1 :].log_softmax(-1).topk(3).values
+    tops = [[top["logprob"] for top in entry["top_logprobs"]] for entry in choice["logprobs"]["content"]]
+    np.testing.assert_allclose(tops, expected, atol=engine.server.tolerance)
+    assert_sampled_from(engine, a, choice)
+
+
+async def test_a_stop_token_ends_the_choice_and_is_part_of_it(engine):
+    tokens = (await engine.choice(seed=3))["token_ids"]
+
+    choice = await engine.choice(seed=3, stop_token_ids=[tokens[4]])
+
+    assert choice["token_ids"] == tokens[: tokens.index(tokens[4]) + 1]
+    assert (choice["finish_reason"], choice["stop_reason"]) == ("stop", tokens[4])
+
+
+async def test_the_end_of_sequence_token_stops_a_choice_unless_it_is_ignored(engine):
+    settings = {"n": 32, "seed": 0, "temperature": 2, "max_tokens": 64}
+    ignoring, heeding = [(await engine.generate(ignore_eos=flag, **settings))["choices"] for flag in (True, False)]
+
+    assert any(EOS in choice["token_ids"][:-1] for choice in ignoring)
+    assert any(choice["finish_reason"] == "stop" for choice in heeding)
+    for choice in heeding:
+        assert EOS not in choice["token_ids"][:-1]
+        assert (choice["finish_reason"] == "stop") == (choice["token_ids"][-1] == EOS)
+
+
+async def test_a_stream_adds_up_to_the_plain_reply(engine, a):
+    response = await engine.http.post(GENERATE, json=request_body(seed=5) | {"stream": True})
+
+    choice = joined(events(response.text))
+    assert choice["token_ids"] == (await engine.choice(seed=5))["token_ids"]
+    assert_sampled_from(engine, a, choice)
+
+
+async def test_weights_a_then_b_then_a_again_reproduce_a(engine, a, b):
+    seen = []
+    for checkpoint in (a, b, a):
+        await engine.update(checkpoint)
+        seen.append(choice := await engine.choice(seed=0))
+        assert_sampled_from(engine, checkpoint, choice)
+        assert choice.pop("weight_versions") == whole(engine.label, 8)
+        assert await engine.admin("/weight_info", method="GET") == {"weight_version": engine.label}
+
+    assert seen[0] == seen[2] != seen[1]
+
+
+async def test_a_request_that_spans_an_update_labels_each_token_with_the_weights_that_sampled_it(engine, a, b):
+    old = engine.label
+    async with engine.under_way() as result:
+        await engine.update(b, mode="keep")
+        await engine.choice()  # It shares its steps with the request under way.
+        await engine.admin("/abort_requests", {})
+        choice = await result()
+
+    before, after = choice["weight_versions"]
+    assert (before["version"], after["version"]) == (old, engine.label)
+    assert 0 == before["start"] < before["end"] == after["start"] < after["end"] == len(choice["token_ids"])
+    assert_sampled_from(engine, a, choice, span=before)
+    assert_sampled_from(engine, b, choice, span=after)
+
+
+async def test_a_keep_pause_holds_a_new_request_until_the_resume(engine, b):
+    await engine.admin("/pause?mode=keep")
+    request = asyncio.create_task(engine.choice(seed=0))
+    await engine.until(waiting=1)
+
+    await engine.load(b)
+    assert not request.done()
+    await engine.admin("/resume")
+
+    assert (await request)["weight_versions"] == whole(engine.label, 8)
+    assert_sampled_from(engine, b, await request)
+
+
+async def test_a_wait_pause_returns_once_requests_have_ended_on_the_old_weights(engine, b):
+    old = engine.label
+    async with engine.under_way(max_tokens=100) as result:
+        await engine.update(b, mode="wait")
+        choice = await result()
+
+    assert (choice["finish_reason"], choice["weight_versions"]) == ("length", whole(old, 100))
+
+
+async def test_an_abort_pause_ends_a_request_with_what_it_has(engine, a):
+    async with engine.under_way() as result:
+        await engine.admin("/pause?mode=abort")
+        choice = await result()
+
+    assert choice["finish_reason"] == "abort"
+    assert 0 < len(choice["token_ids"]) < ENDLESS
+    assert_sampled_from(engine, a, choice)
+
+
+@pytest.mark.parametrize("mode", ["abort", "wait"])
+async def test_the_other_pauses_turn_new_requests_away(engine, mode):
+    await engine.admin(f"/pause?mode={mode}")
+
+    assert (await engine.http.post(GENERATE, json=request_body())).status_code == 503
+
+
+@pytest.mark.parametrize("mode", ["abort", "wait", "keep"])
+async def test_pause_and_resume_are_safe_to_repeat_and_leave_the_engine_healthy(engine, mode):
+    for path, paused in [(f"/pause?mode={mode}", True)] * 2 + [("/resume", False)] * 2:
+        await engine.admin(path)
+        assert await engine.admin("/is_paused", method="GET") == {"is_paused": paused}
+        assert (await engine.http.get("/health")).status_code == 200
+
+    assert (await engine.choice())["finish_reason"] == "length"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_client_that_leaves_aborts_its_request(engine, stream):
+    generated = await engine.gauge("generation_tokens_total")
+    body = request_body(max_tokens=ENDLESS) | {"stream": stream}
+    request = asyncio.create_task(engine.http.post(GENERATE, json=body))
+    await engine.until(running=1)
+
+    request.cancel()
+    await engine.until(running=0)
+
+    assert await engine.gauge("generation_tokens_total") - generated < ENDLESS
+
+
+async def test_the_model_is_listed_under_the_name_that_requests_may_give(engine):
+    [card] = (await engine.http.get("/v1/models")).json()["data"]
+
+    assert (card["id"], card["max_model_len"]) == (engine.server.model, MAX_LENGTH)
+    assert (await engine.post(GENERATE, request_body() | {"model": card["id"]}))["model"] == card["id"]
+
+
+async def test_a_chat_is_its_templates_tokens_continued(engine):
+    plain = await engine.choice(CHAT_PROMPT, temperature=0, ignore_eos=False)
+
+    reply = await engine.post(CHAT, {"messages": MESSAGES, "temperature": 0, "max_tokens": 8, "logprobs": True})
+
+    [choice] = reply["choices"]
+    assert (reply["object"], choice["message"]["role"]) == ("chat.completion", "assistant")
+    assert choice["message"]["content"].split() == [f"w{token}" for token in plain["token_ids"]]
+    assert reply["usage"]["prompt_tokens"] == len(CHAT_PROMPT)
+    logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
+    np.testing.assert_allclose(logprobs, logprobs_of(plain), atol=engine.server.tolerance)
+
+
+async def test_a_streamed_chat_adds_up_to_the_plain_one(engine):
+    body = {"messages": MESSAGES, "seed": 0, "max_completion_tokens": 8}
+    [plain] = (await engine.post(CHAT, body))["choices"]
+
+    parts = [each["choices"][0] for each in events((await engine.http.post(CHAT, json=body | {"stream": True})).text)]
+
+    assert "".join(part["delta"].get("content", "") for part in parts) == plain["message"]["content"]
+    assert parts[-1]["finish_reason"] == plain["finish_reason"] == "length"
+
+
+BAD_REQUESTS = {
+    "no tokens": (GENERATE, request_body([]), 400),
+    "an id past the vocabulary": (GENERATE, request_body([1, VOCAB + 1000]), 400),
+    "a negative id": (GENERATE, request_body([-1]), 400),
+    "text for ids": (GENERATE, request_body("hello"), 400),
+    "a prompt past the model's length": (GENERATE, request_body([1] * (MAX_LENGTH + 1)), 400),
+    "no sampling_params": (GENERATE, {"token_ids": PROMPT}, 400),
+    "a negative temperature": (GENERATE, request_body(temperature=-1), 400),
+    "top_p of zero": (GENERATE, request_body(top_p=0), 400),
+    "no choices": (GENERATE, request_body(n=0), 400),
+    "max_tokens of zero": (GENERATE, request_body(max_tokens=0), 400),
+    "too many logprobs": (GENERATE, request_body(logprobs=21), 400),
+    "routes from past the prompt": (GENERATE, request_body(routed_experts_prompt_start=len(PROMPT) + 1), 400),
+    "a slash in the salt": (GENERATE, request_body() | {"cache_salt": "a/b"}, 400),
+    "another model": (GENERATE, request_body() | {"model": "other"}, 404),
+    "broken JSON": (GENERATE, '{"token_ids": [1', 400),
+    "a chat with no messages": (CHAT, {}, 400),
+    "a chat with another model": (CHAT, {"messages": MESSAGES, "model": "other"}, 404),
+    "an unknown pause": ("/pause?mode=nap", {}, 400),
+    "a number for a label": ("/update_weight_version", {"new_version": 7}, 400),
+}
+
+
+@pytest.mark.parametrize(("path", "body", "status"), BAD_REQUESTS.values(), ids=BAD_REQUESTS)
+async def test_a_bad_request_is_refused_with_a_reason_and_harms_nothing(engine, path, body, status):
+    headers = {"Content-Type": "application/json", **engine.authorization}
+
+    response = await engine.http.post(
+        path, content=body if isinstance(body, str) else json.dumps(body), headers=headers
+    )
+
+    assert response.status_code == response.json()["error"]["code"] == status
+    assert response.json()["error"]["message"]
+    assert (await engine.choice(max_tokens=1))["weight_versions"] == whole(engine.label, 1)
+
+
+async def test_no_spelling_of_an_admin_path_gets_past_the_credential(engine):
+    spellings = ["/pause", "/pause/", "//pause", "/./pause", "/%70ause", "/pause%0A", "/PAUSE", "/pause;/health"]
+    spellings += [
+        "/health/../pause",
+        "/health/%2e%2e/pause",
+        "/health%2f..%2fpause",
+        "/pause?/health",
+        "/pause#/health",
+    ]
+    for target in [*spellings, f"{engine.server.url}/pause"]:
+        # Unlike httpx, it sends a path as it is written.
+        connection = http.client.HTTPConnection(engine.server.url.removeprefix("http://"), timeout=120)
+        connection.request("POST", target)
+        assert connection.getresponse().status == 401, target
+        connection.close()
+
+    assert await engine.admin("/is_paused", method="GET") == {"is_paused": False}

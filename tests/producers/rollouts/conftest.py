@@ -1,0 +1,59 @@
+from contextlib import AsyncExitStack
+from types import SimpleNamespace
+
+import pytest
+
+from bus.payloads import PayloadStore
+from producers.envs.api import Task
+from producers.envs.mixture import Mixture
+from producers.rollouts.deadlines import Deadlines
+from producers.rollouts.groups import GroupPlayer
+from producers.rollouts.template import Template
+from router.generate import GenerateClient
+from schemas.events import GroupDropped, ModelAnnounced
+from schemas.group_arrays import per_token_arrays
+from tests.producers.rollouts.scripted_engine import LAYOUT, at_once, serving
+
+
+@pytest.fixture
+async def engine():
+    async with serving() as engine:
+        yield engine
+
+
+@pytest.fixture
+async def play(engine, streams, make_config, run_dir):
+    """`await play(rollout, *overrides)`: a group's drop, or its event and samples as a packer would read them.
+
+    The group has one rollout unless `size` says otherwise, so that the engine's script is played in order.
+    """
+    store = PayloadStore(streams, run_dir)
+
+    async def play(rollout, *overrides, size=1, layout=LAYOUT, vocab_size=12):
+        config = make_config("sampling.max_tokens=8", *overrides)
+        config = config.model_copy(update={"rollouts": config.rollouts.model_copy(update={"group_size": size})})
+        model = ModelAnnounced(layout=layout, vocab_size=vocab_size, max_positions=None)
+        mixture = Mixture({"env": SimpleNamespace(tasks=[Task("34")], rollout=rollout)}, {"env": 1}, seed=0)
+        engine.layout = layout
+        client = await stack.enter_async_context(GenerateClient(engine.url, layout, at_once))
+        event = await GroupPlayer(
+            config, model, mixture, Template(config), client, Deadlines(paused=False), store
+        ).play(0)
+        return event if isinstance(event, GroupDropped) else (event, await read_samples(store, event, layout))
+
+    async with AsyncExitStack() as stack:
+        yield play
+
+
+async def read_samples(store, event, layout):
+    arrays, samples, start = per_token_arrays(await store.read(event.payload, 0)), [], 0
+    for number, sample in enumerate(event.samples()):
+        end, rows = start + sample.length, None
+        if layout:
+            rows = (await store.read(event.payload, 1 + number)).view(layout.dtype)
+            rows = rows.reshape(sample.length - 1, len(layout.moe_layers), layout.top_k)
+        spans = [(span.start, span.end, span.label) for span in sample.sampled]
+        tokens, logprobs = arrays.tokens[start:end].tolist(), arrays.logprobs[start:end].tolist()
+        samples.append(SimpleNamespace(tokens=tokens, logprobs=logprobs, routes=rows, spans=spans))
+        start = end
+    return samples

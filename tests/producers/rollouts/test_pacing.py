@@ -1,0 +1,72 @@
+import pytest
+
+from bus.ledger import Ledger
+from producers.rollouts.pacing import groups_to_open
+from schemas.config.loading import load_config
+from schemas.config.run import demo_config_path
+from schemas.events import Books, DropsCommitted, EnginesReported, EngineState, GroupDropped, GroupsOpened, PauseSet
+from tests.producers.rollouts.scripted_engine import label
+
+
+def serving(*steps):
+    return EnginesReported(engines=[EngineState("e", None if step is None else label(step)) for step in steps])
+
+
+def opened(worker, *bounds):
+    return GroupsOpened(worker=worker, groups=list(range(*bounds)))
+
+
+def trained(steps):
+    return DropsCommitted(drops=[], books=Books(step=steps, opened=4 * steps, trained=4 * steps))
+
+
+def to_open(events, *overrides, held=0, workers=1):
+    """With 4 groups a step and a lag of 1."""
+    config = load_config(demo_config_path(), ["packer.groups_per_step=4", "packer.max_policy_lag=1", *overrides])
+    ledger = Ledger()
+    for sequence, event in enumerate(events, start=1):
+        ledger.apply(sequence, event.subject, event)
+    return groups_to_open(ledger, config, held=held, workers=workers, is_alive=lambda worker: worker == "alive")
+
+
+@pytest.mark.parametrize("lag", [0, 1, 3])
+@pytest.mark.parametrize("steps", [0, 2])
+def test_groups_open_up_to_the_lag_of_the_oldest_engine_that_serves(lag, steps):
+    groups = to_open([trained(steps), serving(5, None, 2)], f"packer.max_policy_lag={lag}")
+
+    assert groups == list(range(4 * steps, (2 + lag + 1) * 4))
+
+
+@pytest.mark.parametrize("events", [[], [serving(None)], [serving(0), PauseSet(paused=True)]])
+def test_nothing_opens_without_an_engine_or_during_a_pause(events):
+    assert to_open(events) == []
+
+
+def test_no_group_opens_that_the_run_will_not_train():
+    assert to_open([trained(2), serving(2)], "max_steps=3") == [8, 9, 10, 11]
+
+
+def test_a_drop_frees_its_slot_at_once():
+    full = [serving(0), opened("alive", 8)]
+
+    assert to_open(full, held=8) == []
+    assert to_open([*full, GroupDropped(group=3, env="e", task=0, reason="r", detail="")], held=7) == [8]
+
+
+def test_a_worker_takes_its_share_and_no_more_than_its_limit():
+    assert to_open([serving(0)], workers=3) == [0, 1, 2]
+    assert to_open([serving(0), opened("alive", 3)], workers=3, held=3) == []
+    assert to_open([serving(0), opened("alive", 3)], "rollouts.max_groups_in_flight=4", held=3) == [3]
+
+
+def test_a_dead_workers_groups_come_first():
+    assert to_open([serving(0), opened("alive", 2), opened("dead", 2, 5)], held=2) == [2, 3, 4, 5, 6, 7]
+
+
+def test_nothing_is_issued_again_that_an_engine_on_old_weights_would_make_stale():
+    assert to_open([trained(5), opened("dead", 20, 24), serving(5, 0)]) == []
+
+
+def test_a_run_resumed_with_a_smaller_step_or_lag_goes_on():
+    assert to_open([trained(10), serving(10)], "packer.groups_per_step=2") == [40, 41, 42, 43]
+    assert to_open([serving(0), opened("dead", 8)], "packer.max_policy_lag=0") == [0, 1, 2, 3]

@@ -1,0 +1,137 @@
+"""Whole workers, on a real broker."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+import pytest
+
+from bus.service import background
+from producers.envs.mixture import load_mixture
+from producers.rollouts.worker import work
+from schemas.events import EnginesReported, EngineState, GroupsOpened, ModelAnnounced, PauseSet
+from schemas.live import Addresses, write_addresses
+from tests.producers.rollouts.scripted_engine import LAYOUT, label
+from tests.waiting import eventually
+
+READY = {"tokens": [1]}
+
+
+async def serve(run, step):
+    await run.log.publish(EnginesReported(engines=[EngineState("engine-0", label(step))]))
+
+
+@pytest.fixture
+async def run(joined, engine, run_dir):
+    """An onlooker of a run whose engine serves step 0."""
+    write_addresses(run_dir, Addresses(url=engine.url, engines=[]))
+    engine.default = READY
+    async with joined() as run:
+        await run.log.publish(ModelAnnounced(layout=LAYOUT, vocab_size=12, max_positions=64))
+        await serve(run, 0)
+        yield run
+
+
+@pytest.fixture
+def worker(joined):
+    @asynccontextmanager
+    async def worker(*overrides):
+        small = ["packer.groups_per_step=4", "packer.max_policy_lag=0", "rollouts.group_size=2"]
+        async with joined(*small, *overrides) as service, background(work(service)):
+            yield service
+
+    return worker
+
+
+def hold(engine):
+    """Let workers prove readiness, and hold their groups until the event is set."""
+    release = asyncio.Event()
+    engine.default = lambda body: READY if body["token_ids"] == [0, 1] else released()
+
+    async def released():
+        await release.wait()
+        return READY
+
+    return release
+
+
+async def test_workers_play_each_task_once_in_the_seeded_order_at_the_pace_of_the_weights(run, worker, engine):
+    async with worker(), worker():
+        await eventually(lambda: len(run.ledger.finished) == 4)
+        assert run.ledger.opened == 4
+        await serve(run, 2)
+        await eventually(lambda: len(run.ledger.finished) == 12)
+
+    tasks = [load_mixture(run.config).assign(group) for group in range(12)]
+    groups = [run.ledger.finished[group] for group in range(12)]
+    asked = [request["token_ids"] for request in engine.requests if request["token_ids"] != [0, 1]]
+    assert [group.task for group in groups] == [task.index for task in tasks]
+    assert sorted(asked) == sorted([*map(int, task.task.prompt), 10] for task in tasks)
+    assert [group.rollouts[0].reward for group in groups] == [(task.task.answer[0] == "1") / 3 for task in tasks]
+
+
+async def test_a_dead_workers_groups_are_issued_again(run, worker, engine):
+    release = hold(engine)
+    async with worker():
+        await eventually(lambda: len(engine.requests) == 5)
+    release.set()
+
+    async with worker("rollouts.worker_timeout_s=0.2"):
+        await eventually(lambda: len(run.ledger.finished) == 4)
+
+    assert (run.ledger.opened, run.ledger.dropped.total()) == (4, 0)
+
+
+async def test_groups_released_while_their_worker_plays_them_still_end_once(run, worker, engine):
+    release = hold(engine)
+    async with worker() as service:
+        await eventually(lambda: len(engine.requests) == 5)
+        await service.reach(await run.log.publish(GroupsOpened(worker="", groups=[0, 1, 2, 3])))
+        release.set()
+        await eventually(lambda: len(run.ledger.finished) == 4)
+
+    assert len(engine.requests) == 5
+
+
+async def test_dropped_groups_are_replaced_even_at_lag_zero(run, worker, engine):
+    engine.script = [READY, 400, READY, 400, {**READY, "routed_experts": None}]
+    async with worker():
+        await eventually(lambda: len(run.ledger.finished) == 4)
+
+    assert (run.ledger.opened, run.ledger.dropped) == (7, {"request_refused": 2, "bad_routes": 1})
+
+
+async def test_a_group_too_large_for_an_event_is_dropped(run, worker, monkeypatch):
+    monkeypatch.setattr("bus.log.MAX_EVENT_BYTES", 1000)
+    async with worker("rollouts.group_size=64"):
+        await eventually(lambda: run.ledger.dropped)
+
+    assert set(run.ledger.dropped) == {"too_large"}
+
+
+async def test_a_pause_stops_the_clock_of_groups_in_flight(run, worker, engine, monkeypatch):
+    timeouts, timeout = [], asyncio.timeout
+
+    def noting(seconds):
+        made = timeout(seconds)
+        timeouts.extend([made] if seconds == 1234 else [])
+        return made
+
+    monkeypatch.setattr(asyncio, "timeout", noting)
+    release = hold(engine)
+    async with worker("rollouts.timeout_s=1234") as service:
+        await eventually(lambda: len(timeouts) == 4)
+        await service.reach(await run.log.publish(PauseSet(paused=True)))
+        assert [each.when() for each in timeouts] == [None] * 4
+        await service.reach(await run.log.publish(PauseSet(paused=False)))
+        assert all(each.when() for each in timeouts)
+        release.set()
+        await eventually(lambda: len(run.ledger.finished) == 4)
+
+
+async def test_no_task_is_spent_before_a_request_has_passed(run, worker, engine):
+    engine.default = 503
+    async with worker():
+        await eventually(lambda: len(engine.requests) >= 3)
+        assert await run.log.last(GroupsOpened.topic) is None
+        engine.default = READY
+        await eventually(lambda: len(run.ledger.finished) == 4)
