@@ -8,7 +8,7 @@ XXH3 (u64), all little-endian, and the body in MessagePack.
 import os
 import struct
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,6 +16,7 @@ from typing import Any, BinaryIO
 import msgspec
 from xxhash import xxh3_64_intdigest
 
+from bus.ledger import Ledger
 from schemas.errors import RecordingError, RunError
 from schemas.events import Event
 from schemas.run_dir import RunDir, sync, write_atomically
@@ -72,6 +73,14 @@ class Recording:
                 number += 1
                 if number not in abandoned:
                     yield number, record
+
+    def ledger(self, without: Container[int] = ()) -> Ledger:
+        """The state at the end of the history, less the records of these numbers."""
+        ledger = Ledger()
+        for number, record in self.history():
+            if number not in without:
+                ledger.apply(number, record.event.subject, record.event)
+        return ledger
 
     def reopen(self) -> "tuple[SegmentWriter, Header, Record | None] | None":
         """The last segment, ready to be continued, with its last record. A torn tail is cut off."""

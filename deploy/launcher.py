@@ -13,6 +13,7 @@ from deploy.nats_server import write_nats_config
 from deploy.placement import Node, Placement
 from deploy.plan import plan
 from deploy.preflight import preflight
+from deploy.resuming import final_weights, write_identity
 from deploy.status import read_waiting, write_processes
 from deploy.supervisor import Supervisor
 from deploy.this_machine import place_on, this_node
@@ -37,9 +38,14 @@ def launch(config: RunConfig, run_dir: RunDir, *, training: bool) -> int:
             stack.enter_context(run_dir.exclusive("launcher"))
             wait_for_earlier_processes(run_dir, node=node.name)
         placement = place_on(node, config, stack.enter_context(PortClaims()), training=training)
-        preflight(config, training=training)
+        identity = preflight(config, run_dir, training=training)
+        if training and (weights := final_weights(config, run_dir)):
+            say(f"the run has finished already; a larger max_steps would go on from it\nfinal weights: {weights}")
+            return 0
         if not used:
             stack.enter_context(run_dir.exclusive("launcher"))
+        if training:
+            write_identity(run_dir, identity)
         say(f"run directory: {run_dir.path}")
         stopped_by = _execute(config, run_dir, placement, node)
     if stopped_by is None:

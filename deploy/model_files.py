@@ -5,29 +5,64 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
+from xxhash import xxh3_64
 
 from schemas.config.run import ModelConfig
 from schemas.errors import ModelError
+from schemas.tokenizer import load_tokenizer
 
+_SAMPLES = 64
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json", "*.model", "*.tiktoken")
 _INDEX = "model.safetensors.index.json"
 _HUB_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "model*.safetensors"]
 
 
-def check_model(model: ModelConfig) -> None:
-    """Raises `ModelError`. A model on the hub is downloaded here, so that the run's processes all find it cached."""
+def check_model(model: ModelConfig, max_model_len: int | None = None) -> str:
+    """A fingerprint of the model, the same wherever its files are. Raises `ModelError`.
+
+    A model on the hub is downloaded here, so that the run's processes all find it cached.
+    """
     directory = Path(model.source) if Path(model.source).exists() else _download(model.name)
     if not directory.is_dir():
         raise ModelError(f"model.name: {directory} is a file; name the directory that holds config.json")
-    if "model_type" not in _read_json(directory / "config.json"):
+    settings = _read_json(directory / "config.json")
+    if "model_type" not in settings:
         raise ModelError(f"model.name: {directory / 'config.json'} has no model_type")
+    limit = (settings.get("text_config") or settings).get("max_position_embeddings")
+    if max_model_len and isinstance(limit, int) and max_model_len > limit:
+        raise ModelError(f"inference.max_model_len = {max_model_len}, but {model.name} has {limit} positions")
     if not any(any(directory.glob(pattern)) for pattern in _VOCABULARIES):
         raise ModelError(f"model.name: {directory} has no tokenizer (tokenizer.json or a vocabulary file)")
     for path in directory.glob("tokenizer*.json"):
         _read_json(path)
-    if not model.random_init:
-        for path in _weight_files(directory):
-            _check_header(path)
+    if model.random_init:
+        return model.name
+    _check_type(str(settings["model_type"]), model)
+    load_tokenizer(model)
+    fingerprint = xxh3_64()
+    for path in _weight_files(directory):
+        _check_header(path)
+        _sample(path, fingerprint)
+    return fingerprint.hexdigest()
+
+
+def _check_type(model_type: str, model: ModelConfig) -> None:
+    import transformers  # The demo does not pay for this import.
+    from transformers.models.auto.auto_mappings import CONFIG_MAPPING_NAMES
+
+    if model_type not in CONFIG_MAPPING_NAMES:
+        raise ModelError(
+            f"model.name: {model.name} is a {model_type}, which transformers {transformers.__version__} does not know"
+        )
+
+
+def _sample(path: Path, fingerprint: xxh3_64) -> None:
+    """Pieces from all over the file, so that a fine-tuned copy differs and a terabyte need not be read."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        for offset in range(0, size, size // _SAMPLES + 1):
+            file.seek(offset)
+            fingerprint.update(file.read(4096))
 
 
 def _download(name: str) -> Path:

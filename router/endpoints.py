@@ -24,7 +24,7 @@ def engine_name(rank: int, role: EngineRole) -> str:
 
 def _from_config(inference: InferenceConfig) -> Addresses:
     host, port = inference.server.host, inference.server.port
-    first = port if inference.router == "None" else inference.backend_port
+    first = inference.first_engine_port
     if not port or not first:
         key = "backend_port" if port else "server.port"
         raise ConfigError(f"inference.{key} = 0 asks a launcher for a free port, and none is running; name a port")

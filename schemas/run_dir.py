@@ -27,6 +27,19 @@ class RunDir:
         self.live = self.path / "live"
         """Locks, heartbeats and addresses. Nothing in it matters once the run's processes have gone."""
 
+    @property
+    def holds_a_run(self) -> bool:
+        return (self.path / "run_id").exists()
+
+    def refuse_if_foreign(self, *also: Path) -> None:
+        """A run overwrites and deletes what bears its own names, so none of those may be somebody's own."""
+        ours = [*also, self.metrics, self.recording, self.payloads, self.weights, self.checkpoints, self.processes]
+        found = [path.name for path in ours if path.exists()]
+        if found and not self.holds_a_run:
+            raise RunError(
+                f"{self.path} is not a run directory, and a run would overwrite its {found[0]}; choose another --out"
+            )
+
     @cached_property
     def namespace(self) -> str:
         """This run's name on a NATS server. A copy of the directory has another, so the two never meet."""

@@ -30,10 +30,10 @@ class Refill:
 
 def plan_refill(recording: Recording, files: PayloadFiles) -> Refill:
     """Everything since the checkpoint's horizon, as far as its input has survived."""
-    ledger = _fold(recording, set())
+    ledger = recording.ledger()
     abandoned = set(_without_input(recording, ledger, files))
     if abandoned:
-        ledger = _fold(recording, abandoned)
+        ledger = recording.ledger(without=abandoned)
     events: list[Event] = []
     for number, record in recording.history():
         event = record.event
@@ -44,14 +44,6 @@ def plan_refill(recording: Recording, files: PayloadFiles) -> Refill:
     if ledger.running:
         events.append(GroupsOpened(worker="", groups=sorted(ledger.running)))
     return Refill(abandoned, events)
-
-
-def _fold(recording: Recording, abandoned: set[int]) -> Ledger:
-    ledger = Ledger()
-    for number, record in recording.history():
-        if number not in abandoned:
-            ledger.apply(number, record.event.subject, record.event)
-    return ledger
 
 
 def _without_input(recording: Recording, ledger: Ledger, files: PayloadFiles) -> Iterator[int]:

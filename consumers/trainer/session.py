@@ -133,7 +133,8 @@ class TrainerSession:
         """
         if step < self._publish_from:
             return
-        label = new_label(step)
+        # Engines that hold the base model keep it. Under a new label they would have to load it again by its name.
+        label = self._base_label if save is None and self._base_label else new_label(step)
         path = None if save is None else f"weights/{label}"
         if save and path:
             self._save(save, self.run_dir.weights / f".draft-{step}", self.run_dir.inside(path), durably=False)
@@ -164,6 +165,7 @@ class TrainerSession:
         self.start_step = self._reported = saved.step if isinstance(saved, CheckpointSaved) else 0
         self.checkpoint_path = self.run_dir.inside(saved.path) if isinstance(saved, CheckpointSaved) else None
         self._publish_from = min(wanted.step, self.config.max_steps) if isinstance(wanted, WeightsPublished) else 0
+        self._base_label = wanted.label if isinstance(wanted, WeightsPublished) and wanted.path is None else None
         if self.checkpoint_path and not self.checkpoint_path.is_dir():
             raise RunError(f"the run's checkpoint {self.checkpoint_path} is missing")
 

@@ -18,19 +18,27 @@ from schemas.run_dir import RunDir
 @click.option(
     "--role",
     type=click.Choice(["both", "prefill", "decode"]),
-    default="both",
-    show_default=True,
-    help="Which legs of a disaggregated request it takes.",
+    help="Which legs of a disaggregated request it takes.  [default: what the deployment gives its rank]",
 )
 @click.option(
     "--gated/--no-gated", default=True, show_default=True, help="Refuse to generate until weights are labelled."
 )
 def main(
-    config: RunConfig, run_dir: RunDir, rank: int, host: str | None, port: int | None, role: EngineRole, gated: bool
+    config: RunConfig,
+    run_dir: RunDir,
+    rank: int,
+    host: str | None,
+    port: int | None,
+    role: EngineRole | None,
+    gated: bool,
 ) -> None:
     """Serve the model behind vLLM's HTTP API."""
+    inference, roles = config.inference, config.inference.deployment.engine_roles
+    if rank >= len(roles):
+        raise ConfigError(f"--rank {rank}: inference.deployment has {len(roles)} engines, counted from 0")
+    role = role or roles[rank]
     if port is None:
-        port = config.inference.backend_port and config.inference.backend_port + rank
+        port = inference.first_engine_port and inference.first_engine_port + rank
     with _bind(host or config.inference.server.host, port) as listener:
         # Importing torch takes seconds, which a mistake in the config or a busy port should not cost.
         from producers.engine.server import serve

@@ -1,6 +1,7 @@
 """The two kinds of forward pass, prefill and decode, over any causal language model."""
 
 import inspect
+import logging
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -9,7 +10,11 @@ import torch
 from transformers import Cache, PreTrainedModel
 
 from producers.engine.kv_cache import KvCache
+from schemas.errors import ModelError
 from schemas.moe_blocks import capture_routes, moe_layout
+from schemas.routed_experts import MoeLayout
+
+log = logging.getLogger("rollbus.engine")
 
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values")
 """Newer releases of transformers call it by the first name, older ones by either of the others."""
@@ -29,7 +34,7 @@ class CausalModel:
         self._accepts = set(inspect.signature(model.forward).parameters)
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._accepts), _CACHE_NAMES[0])
         self.device = model.device
-        self.layout = moe_layout(model)
+        self.layout = _layout(model)
         self._hooks = ExitStack()  # Open for as long as the model serves.
         self._capture = self._hooks.enter_context(capture_routes(model)) if self.layout else None
         with torch.inference_mode():
@@ -79,3 +84,12 @@ class CausalModel:
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array).to(self.device)
+
+
+def _layout(model: PreTrainedModel) -> MoeLayout | None:
+    """A model whose routing fits no layout is served without routes. A trainer that needs them refuses it."""
+    try:
+        return moe_layout(model)
+    except ModelError as error:
+        log.warning("replies carry no routed experts: %s", error)
+        return None

@@ -34,7 +34,7 @@ class GroupSampler:
         self._sampling = config.sampling
         self._limit = config.inference.max_model_len or model.max_positions or 1 << 62
         # Under prefill/decode the first choice to read the prompt's KV releases it.
-        self._may_share = config.inference.deployment.type != "disaggregated"
+        self._most_shared = 1 if config.inference.deployment.type == "disaggregated" else config.inference.max_num_seqs
         self._gathering: dict[tuple[int, ...], _Shared] = {}
         self._tasks: list[asyncio.Task[list[Completion]]] = []
 
@@ -87,11 +87,11 @@ class GroupSampler:
         return min(tokens) >= 0 and max(tokens) < self._model.vocab_size
 
     async def _generate(self, request: Request) -> Completion:
-        if not self._may_share or request.routes_from:
+        if self._most_shared == 1 or request.routes_from:
             return (await self._client.generate(request, self._session))[0]
         key = (request.max_tokens, *request.prompt)
         shared = self._gathering.get(key)
-        if shared is None or (shared.count + 1) * self._reply_bytes(request) > _SHARED_REPLY_BYTES:
+        if shared is None or shared.count >= min(self._most_shared, _SHARED_REPLY_BYTES // self._reply_bytes(request)):
 
             async def send() -> list[Completion]:
                 assert shared is not None

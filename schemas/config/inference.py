@@ -74,6 +74,10 @@ class InferenceConfig(Section):
     admin_timeout_s: PositiveFloat = 900
     """How long an engine may take over a pause or a reload."""
 
+    @property
+    def first_engine_port(self) -> int:
+        return self.server.port if self.router == "None" else self.backend_port
+
     @model_validator(mode="after")
     def _engines_fit_behind_one_url(self) -> Self:
         engines = len(self.deployment.engine_roles)

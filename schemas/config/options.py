@@ -49,6 +49,7 @@ def service_command(function: Callable[..., None]) -> click.Command:
 
 def open_run(config_path: Path | None, out: Path, overrides: Sequence[str] = ()) -> tuple[RunConfig, RunDir]:
     run_dir = RunDir(out)
+    run_dir.refuse_if_foreign()
     default = run_dir.config if run_dir.config.exists() else demo_config_path()
     return load_config(config_path or default, overrides), run_dir
 

@@ -2,9 +2,9 @@
 
 from importlib.resources import files
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationInfo, field_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from schemas.config.inference import InferenceConfig
 from schemas.config.rollouts import EnvConfig, RolloutsConfig, SamplingConfig
@@ -13,6 +13,8 @@ from schemas.config.supervisor import SupervisorConfig
 from schemas.config.trainer import CheckpointConfig, TrainerConfig
 
 TINY_MODEL = "rollbus:tiny-moe"
+MAX_ROLLOUTS_PER_STEP = 32768
+"""A step's manifest lists them all, and must fit in one event."""
 
 
 class ModelConfig(Section):
@@ -98,6 +100,15 @@ class RunConfig(Section):
     inference: InferenceConfig = Field(default_factory=InferenceConfig)
     bus: BusConfig = Field(default_factory=BusConfig)
     supervisor: SupervisorConfig = Field(default_factory=SupervisorConfig)
+
+    @model_validator(mode="after")
+    def _a_step_fits_in_its_manifest(self) -> Self:
+        if (rollouts := self.packer.groups_per_step * self.rollouts.group_size) > MAX_ROLLOUTS_PER_STEP:
+            raise ValueError(
+                f"packer.groups_per_step times rollouts.group_size is {rollouts}, "
+                f"and a step holds at most {MAX_ROLLOUTS_PER_STEP} rollouts"
+            )
+        return self
 
 
 def demo_config_path() -> Path:

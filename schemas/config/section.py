@@ -12,9 +12,12 @@ class Section(BaseModel):
 
 def locate(name: str | Path, info: ValidationInfo) -> Path | None:
     """The absolute path of `name`, looked for beside the config file and then in the working directory."""
-    path = Path(name).expanduser()
     bases = [info.context["base"]] if info.context else []
-    return next(((base / path).resolve() for base in [*bases, Path.cwd()] if (base / path).exists()), None)
+    try:
+        path = Path(name).expanduser()
+        return next(((base / path).resolve() for base in [*bases, Path.cwd()] if (base / path).exists()), None)
+    except (OSError, RuntimeError) as error:  # The latter is for `~nobody`, and for a loop of links.
+        raise ValueError(f"cannot look for {name!s:.200}: {getattr(error, 'strerror', error)}") from None
 
 
 def _anchor(path: Path, info: ValidationInfo) -> Path:

@@ -36,6 +36,11 @@ def test_the_demo_learns_and_ends_on_its_last_weights_with_no_process_left(launc
     assert [engine.label for engine in recorded(run, EnginesReported)[-1].engines] == [weights.name] * 2
     assert json.loads((weights / "config.json").read_text())["mlp_only_layers"] == [0]
 
+    again = launch("max_steps=40")
+    assert again.wait() == 0
+    assert "finished already" in again.output
+    assert list((run.out / "weights").iterdir()) == [weights]
+
 
 def test_a_run_with_lag_0_and_half_its_groups_dropped_ends(launch):
     env = f"env.reverse.type={Path(__file__).with_name('flaky_env.py')}:HalfDropped"

@@ -98,3 +98,20 @@ def test_status_refuses_a_directory_that_holds_no_run(tmp_path):
 @pytest.mark.parametrize(("module", "unwanted"), [("deploy.cli", "pydantic"), ("deploy.launcher", "torch")])
 def test_help_and_the_launcher_import_nothing_heavy(module, unwanted):
     subprocess.run([sys.executable, "-c", f"import sys, {module}; assert {unwanted!r} not in sys.modules"], check=True)
+
+
+def test_a_model_that_transformers_does_not_know_or_that_is_too_short_is_named(refusal, model):
+    assert "has 2048 positions" in refusal(f"model.name={model}", "inference.max_model_len=4096")
+    (model / "config.json").write_text('{"model_type": "next_year"}')
+
+    assert "is a next_year, which transformers" in refusal(f"model.name={model}")
+
+
+@pytest.mark.parametrize("name", ["config.toml", "metrics.jsonl", "checkpoints"])
+def test_a_directory_with_somebodys_own_files_is_left_alone(tmp_path, name):
+    (tmp_path / name).write_text("mine")
+
+    output = CliRunner().invoke(main, ["demo", "--out", str(tmp_path)]).output
+
+    assert f"a run would overwrite its {name}" in output
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(name, "mine")]

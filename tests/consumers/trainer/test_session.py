@@ -214,3 +214,12 @@ def test_a_failure_on_the_bus_thread_reaches_the_waiting_trainer_as_that_one_err
             link.call(call())
     closed.set()
     link.close()
+
+
+async def test_a_trainer_that_restarts_on_the_base_model_keeps_its_label(running):
+    async with running() as (service, train):
+        await train(lambda session: session.publish_weights(0, None))
+        first = service.ledger.wanted
+        await train(lambda session: session.publish_weights(0, None))
+
+    assert service.ledger.wanted == first

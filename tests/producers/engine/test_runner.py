@@ -17,6 +17,7 @@ FAMILIES = {
     "qwen3_next": "a gated delta net among attention layers",
     "nemotron_h": "Mamba-2, and layers with no cache",
     "glm_moe_dsa": "a cache that cannot be padded",
+    "jetmoe": "routing that fits no layout, served without routes",
     "mamba": "no attention at all",
     "openai-gpt": "no cache at all",
 }

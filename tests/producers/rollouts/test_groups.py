@@ -34,6 +34,12 @@ async def test_under_prefill_decode_each_rollout_has_its_own_request(engine, pla
     assert len(set(engine.sessions)) == 1
 
 
+async def test_a_group_larger_than_an_engines_batch_is_split(engine, play):
+    await play(one_turn, "inference.max_num_seqs=2", size=5)
+
+    assert sorted(request["sampling_params"]["n"] for request in engine.requests) == [1, 2, 2]
+
+
 async def test_a_dense_model_asks_for_no_routes(engine, play):
     event, _ = await play(one_turn, layout=None)
 

@@ -1,0 +1,55 @@
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from deploy.preflight import preflight
+from deploy.resuming import write_identity
+from schemas.config.loading import load_config
+from schemas.config.run import TINY_MODEL, ModelConfig, demo_config_path
+from schemas.errors import RunError
+
+
+@pytest.fixture
+def resume(tmp_path, run_dir):
+    """Checks a config against a run that began on `tmp_path/inputs`."""
+    model = shutil.copytree(ModelConfig(name=TINY_MODEL).source, tmp_path / "inputs")
+    save_file({"a": np.zeros(100)}, model / "model.safetensors")
+    (model / "tasks.jsonl").write_text('{"prompt": "1", "answer": "1"}\n{"prompt": "2", "answer": "2"}\n')
+
+    def resume(*overrides, inputs=model):
+        settings = [f"model.name={inputs}", f"env.file.tasks={inputs}/tasks.jsonl", *overrides]
+        return preflight(load_config(demo_config_path(), settings), run_dir, training=True)
+
+    assert run_dir.namespace
+    write_identity(run_dir, resume())
+    run_dir.recording.mkdir()
+    return resume
+
+
+@pytest.mark.parametrize(
+    ("override", "key"),
+    [
+        ("seed=1", "seed"),
+        ("sampling.temperature=0.5", "sampling.temperature"),
+        ("env.file.weight=3", "env.reverse"),
+        ("env.reverse.args.digits=2", "env.reverse"),
+        ("model.name=rollbus:tiny-moe", "model.name"),
+    ],
+)
+def test_a_setting_that_gives_the_log_its_meaning_may_not_change(resume, override, key):
+    with pytest.raises(RunError, match=f"with another {key}:"):
+        resume(override)
+
+
+def test_inputs_may_move_and_other_settings_may_change_but_the_inputs_contents_may_not(resume, tmp_path):
+    moved = (tmp_path / "inputs").rename(tmp_path / "moved")
+    resume("max_steps=1000", "trainer.lr=1e-4", "packer.groups_per_step=8", inputs=moved)
+
+    (moved / "tasks.jsonl").write_text('{"prompt": "2", "answer": "2"}\n{"prompt": "1", "answer": "1"}\n')
+    with pytest.raises(RunError, match=r"another env\.file"):
+        resume(inputs=moved)
+    save_file({"a": np.ones(100)}, moved / "model.safetensors")
+    with pytest.raises(RunError, match=r"another model\.name"):
+        resume(inputs=moved)
