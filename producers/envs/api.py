@@ -36,8 +36,9 @@ class Chat(Protocol):
 
 
 class Environment(Protocol):
-    tasks: Sequence[Task]
-    """The same in every process."""
+    @property
+    def tasks(self) -> Sequence[Task]:
+        """The same in every process. A plain attribute will do."""
 
     async def rollout(self, task: Task, chat: Chat) -> float:
         """Play `task` once, and return the reward. Many of these run at once on one event loop, so do not block."""

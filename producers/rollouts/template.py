@@ -36,7 +36,8 @@ class Template:
                 text,
                 self._tokenizer.encode(text, add_special_tokens=not self._tokenizer.chat_template),
             )
-        return self._openings[key]
+        opening: tuple[str, list[int]] = self._openings[key]
+        return opening
 
     def encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False)
