@@ -18,7 +18,13 @@ from schemas.run_dir import AlreadyRunning
 from tests.groups import LAYOUT, VOCAB, fake_group, publish_groups
 from tests.waiting import eventually, wait_until
 
-SETTINGS = "max_steps=4", "packer.groups_per_step=1", "packer.max_policy_lag=4", "checkpoint.every=2"
+SETTINGS = (
+    "max_steps=4",
+    "packer.groups_per_step=1",
+    "packer.max_policy_lag=4",
+    "checkpoint.every=2",
+    "inference.admin_timeout_s=60",
+)
 GROUPS = [fake_group(number, rewards=[0.0, number + 1.0]) for number in range(4)]
 
 
@@ -166,7 +172,7 @@ async def test_ranks_share_each_step_and_one_directory_of_weights(running, run_d
 
 async def test_the_run_ends_only_once_the_engines_serve_the_last_weights(running, run_dir):
     def waits_for_the_admin():
-        return any("engine admin" in (beat.waiting_for or "") for beat in read_heartbeats(run_dir).values())
+        return any("engine admin" in (beat.waiting_for or "") for beat, _ in read_heartbeats(run_dir).values())
 
     async with running() as (service, train):
         await service.log.publish(EnginesReported(engines=[EngineState("engine", "0-00000000")]))
