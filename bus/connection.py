@@ -159,10 +159,16 @@ async def _open(client: Client, servers: list[str], options: dict[str, Any], pat
     finally:
         connecting.cancel()
     if failure:
-        hint = (
-            "; start one with `nats-server -js`, or set bus.url" if isinstance(failure, ConnectionRefusedError) else ""
-        )
-        raise BusError(f"cannot connect to {name}: {_cause(failure)}{hint}")
+        raise BusError(f"cannot connect to {name}: {_cause(failure)}{_hint(failure)}")
+
+
+def _hint(failure: BaseException) -> str:
+    if isinstance(failure, ConnectionRefusedError):
+        return "; start one with `nats-server -js`, or set bus.url"
+    # A server hangs up on a wrong credential, and the reset may overtake its reason.
+    if isinstance(failure, ConnectionError) or "Authorization" in str(failure):
+        return "; check the credentials under [bus]"
+    return ""
 
 
 async def _check(connection: Connection) -> None:

@@ -1,6 +1,7 @@
 """Checking that a model can be read, without loading it."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +69,10 @@ def _sample(path: Path, fingerprint: xxh3_64) -> None:
 def _download(name: str) -> Path:
     from huggingface_hub import snapshot_download  # A local model does not pay for this import.
     from huggingface_hub.errors import HFValidationError
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    if not sys.stderr.isatty():
+        disable_progress_bars()
     try:
         return Path(snapshot_download(name, allow_patterns=_HUB_FILES, ignore_patterns=["*/*"]))
     except HFValidationError:

@@ -34,7 +34,7 @@ async def test_only_the_right_token_connects(tmp_path, monkeypatch):
     with Broker(tmp_path, "--auth", "sesame") as broker:
         await check_server(BusConfig(url=broker.url, token_env="RIGHT"))
         for variable in "WRONG", None:
-            assert "Authorization Violation" in await refusal(BusError, url=broker.url, token_env=variable)
+            assert "check the credentials" in await refusal(BusError, url=broker.url, token_env=variable)
 
 
 @pytest.mark.parametrize(

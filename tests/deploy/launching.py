@@ -13,6 +13,9 @@ import psutil
 
 from tests.waiting import wait_until
 
+EXAMPLES = Path(__file__).parents[2] / "examples"
+FREE_PORTS = ("inference.server.port=0", "inference.backend_port=0")
+
 
 def alive(process):
     try:

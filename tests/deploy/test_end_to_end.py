@@ -7,9 +7,9 @@ from statistics import mean
 from safetensors.numpy import load_file
 
 from bus.recording import Recording
-from schemas.events import EnginesReported, StepCommitted
+from schemas.events import EnginesReported, GroupFinished, StepCommitted
 from schemas.run_dir import RunDir
-from tests.deploy.launching import alive
+from tests.deploy.launching import EXAMPLES, FREE_PORTS, alive
 
 METRICS = {"step", "reward_mean", "loss", "grad_norm", "mismatch_kl", "route_disagreement", "policy_lag", "tokens"}
 ONE_ENGINE = "inference.deployment.engines_per_node=1"
@@ -55,3 +55,15 @@ def test_a_run_with_lag_0_and_half_its_groups_dropped_ends(launch):
     assert books.dropped.keys() == {"odd"}
     assert 0.35 < books.dropped["odd"] / books.opened < 0.65
     assert books.opened == books.trained + books.dropped["odd"] + len(books.pending)
+
+
+def test_the_multi_turn_example_trains_on_whole_conversations_under_prefill_and_decode(launch):
+    settings = ["max_steps=3", "packer.max_policy_lag=0", "inference.deployment.type=disaggregated", *FREE_PORTS]
+    run = launch(*settings, command=("run", EXAMPLES / "multi_turn.toml"))
+
+    assert run.wait() == 0, run.output
+    assert [(line["step"], line["tokens"]) for line in run.metrics] == [(step, 16 * 8 * 3) for step in (1, 2, 3)]
+    # A row that was lost or shifted at a turn's boundary would show in both.
+    assert max(line["mismatch_kl"] for line in run.metrics) < 1e-8
+    assert max(line["route_disagreement"] for line in run.metrics) < 1e-3
+    assert {len(rollout.samples) for group in recorded(run, GroupFinished) for rollout in group.rollouts} == {1}

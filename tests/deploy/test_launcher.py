@@ -18,12 +18,11 @@ from click.testing import CliRunner
 from deploy.cli import main
 from schemas.config.loading import load_config
 from schemas.config.run import demo_config_path
-from tests.deploy.launching import alive, listening
+from tests.deploy.launching import FREE_PORTS, alive, listening
 from tests.waiting import wait_until
 
 ROLES = {"nats", "router", "engine", "rollouts", "packer", "trainer", "engine_admin", "recorder", "monitor"}
 INFERENCE = ("inference", demo_config_path())
-FREE_PORTS = ("inference.server.port=0", "inference.backend_port=0")
 
 
 @pytest.fixture

@@ -34,8 +34,8 @@ def with_payload(event, **changes):
     return replace(event, payload=replace(event.payload, **changes))
 
 
-def claiming_a_petabyte(event, **payload):
-    event = with_sample(event, 1 << 47, (2, 6))
+def claiming_gigabytes(event, **payload):
+    event = with_sample(event, 1 << 28, (2, 6))
     sizes = extent_sizes(event, LAYOUT)
     return with_payload(event, extents=[Extent(sum(sizes[:at]), size, 0) for at, size in enumerate(sizes)], **payload)
 
@@ -67,10 +67,10 @@ async def bad_groups(store):
         with_sample(good, 7, (2, 7)),
         await fake_group(0, layout=None).stored(store),
         with_payload(good, extents=[]),
-        with_payload(good, extents=[*extents[:-1], replace(extents[-1], offset=1 << 63)]),
+        with_payload(good, extents=[*extents[:-1], replace(extents[-1], offset=1 << 47)]),
         with_payload(good, inline=inline[:-1]),
-        claiming_a_petabyte(good),
-        claiming_a_petabyte(good, inline=None, on_bus=True),
+        claiming_gigabytes(good),
+        claiming_gigabytes(good, inline=None, on_bus=True),
         await holding("tokens", VOCAB),
         await holding("tokens", -1),
         await holding("logprobs", -np.inf),
@@ -78,7 +78,7 @@ async def bad_groups(store):
     lost = [
         with_payload(good, inline=inline[:-1] + bytes([inline[-1] ^ 1])),
         with_payload(good, inline=None, on_bus=True),
-        claiming_a_petabyte(await in_a_file(1, lambda path: None)),
+        claiming_gigabytes(await in_a_file(1, lambda path: None)),
         await in_a_file(2, lambda path: path.unlink()),
         await in_a_file(3, lambda path: path.write_bytes(path.read_bytes()[:-1])),
         await in_a_file(4, lambda path: path.write_bytes(b"\xff" * 4 + path.read_bytes()[4:])),

@@ -1,47 +1,34 @@
-"""A prefill and a decode engine on loopback. The test passes `kv_transfer_params` between them as the router does."""
+"""A prefill and a decode engine, behind the real router or with the test passing `kv_transfer_params` as it does."""
 
 import asyncio
-import socket
-from contextlib import AsyncExitStack, asynccontextmanager
+import os
+import subprocess
+from contextlib import AsyncExitStack
 
 import httpx
 import numpy as np
 import pytest
-import uvicorn
+from starlette.requests import Request as HttpRequest
+from starlette.responses import JSONResponse
 
-from producers.engine.app import build_app
-from producers.engine.server import load_service
 from producers.vllm.middleware import EngineMiddleware
-from schemas.config.loading import load_config
-from schemas.config.run import demo_config_path
-from schemas.routed_experts import decode_response
+from router.generate import GenerateClient, Request, Session
+from router.ports import PortClaims
+from router.readiness import await_generation
+from router.vllm_router import ROUTER_ENV, router_command
+from schemas.config.inference import VllmRouterConfig
+from schemas.errors import RoutingError
+from schemas.live import EngineAddress
+from schemas.routed_experts import decode_response, encode_npy
 from tests.producers.checkpoints import LAYOUT, save_checkpoint
-from tests.producers.engine.client import GENERATE, PROMPT, Engine, Server, events, joined, request_body
+from tests.producers.engine.client import GENERATE, PROMPT, events, joined, request_body
+from tests.producers.rollouts.scripted_engine import at_once, routes
+from tests.producers.vllm.serving import serving
 
 
 @pytest.fixture(scope="module")
 def checkpoints(tmp_path_factory):
     return [save_checkpoint(tmp_path_factory.mktemp("weights"), seed) for seed in (0, 1)]
-
-
-@asynccontextmanager
-async def serving(checkpoint, role):
-    service = load_service(load_config(demo_config_path(), [f"model.name={checkpoint.path}"]), "secret", role)
-    app = EngineMiddleware(build_app(service), credential="secret", gated=False)
-    server = uvicorn.Server(uvicorn.Config(app, lifespan="off", ws="none", log_config=None))
-    listener = socket.create_server(("127.0.0.1", 0))
-    url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    decoding, listening = asyncio.create_task(service.scheduler.run()), asyncio.create_task(server.serve([listener]))
-    try:
-        async with (
-            service.transfer,
-            httpx.AsyncClient(base_url=url, timeout=120, trust_env=False, verify=False) as http,
-        ):
-            yield Engine(Server(url, "secret", service.model_name, tolerance=2e-4), http)
-    finally:
-        server.should_exit = True
-        decoding.cancel()
-        await listening
 
 
 @pytest.fixture
@@ -102,3 +89,67 @@ async def test_a_leg_for_another_prompt_or_the_other_role_is_refused(pair):
 
     assert (await decode.http.post(GENERATE, json=leg | {"token_ids": PROMPT[::-1]})).status_code == 400
     assert (await prefill.http.post(GENERATE, json=leg)).status_code == 400
+
+
+@pytest.fixture
+async def routed(pair):
+    """The worker's own client, on a stock router in front of `pair`."""
+    engines = [
+        EngineAddress(role, each.server.url, role) for role, each in zip(("prefill", "decode"), pair, strict=True)
+    ]
+    with PortClaims() as claims:
+        ports = {key: claims.claim("127.0.0.1", 0, key=key) for key in ("port", "metrics_port")}
+        command = router_command(VllmRouterConfig(), engines, host="127.0.0.1", startup_timeout_s=120, **ports)
+        with subprocess.Popen(command, env=os.environ | ROUTER_ENV, stdout=subprocess.DEVNULL) as router:
+            try:
+                async with GenerateClient(f"http://127.0.0.1:{ports['port']}", LAYOUT, at_once) as client:
+                    await await_generation(client, 120, asyncio.timeout)
+                    yield client
+            finally:
+                router.kill()
+
+
+async def test_behind_the_real_router_each_turn_equals_one_engines_and_decode_computes_no_prompt(
+    routed, pair, checkpoints
+):
+    _, decode = pair
+    prompt, start = PROMPT, 0
+    async with serving(checkpoints[0], "both") as single, GenerateClient(single.server.url, LAYOUT, at_once) as alone:
+        for max_tokens in 1, 8, 1, 5:
+            request = Request(prompt, max_tokens, temperature=0, routes_from=start)
+
+            [split], [whole] = [await client.generate(request, Session("turns")) for client in (routed, alone)]
+
+            assert split.tokens == whole.tokens
+            assert len(split.routes) == len(prompt) + len(split.tokens) - 1 - start
+            np.testing.assert_array_equal(split.routes, whole.routes)
+            prompt, start = [*prompt, *split.tokens, 7, 8, 9], len(prompt) + len(split.tokens) - 1
+    assert await decode.gauge("external_prefix_cache_hits_total") == await decode.gauge("prompt_tokens_total") > 0
+
+
+async def through_a_decoder_that_sends(rows, transfer):
+    """The routes of a prompt of 4 and a completion of 3, from a decode engine that ignores where it is told to start."""
+
+    async def app(scope, receive, send):
+        await HttpRequest(scope, receive).body()
+        choice = {"index": 0, "token_ids": [5, 6, 7], "routed_experts": encode_npy(rows)}
+        await JSONResponse({"choices": [choice]})(scope, receive, send)
+
+    transport = httpx.ASGITransport(EngineMiddleware(app, credential="secret", gated=False))
+    async with httpx.AsyncClient(transport=transport, base_url="http://decode") as http:
+        body = request_body([1, 2, 3, 4]) | {"kv_transfer_params": {"do_remote_prefill": True, **transfer}}
+        return decode_response((await http.post(GENERATE, json=body)).json(), layout=LAYOUT, prompt_len=4)
+
+
+@pytest.mark.parametrize(
+    "junk", [np.zeros((4, 3, 2), np.uint8), routes(0, 4, step=1, layout=LAYOUT)], ids=["zeros", "plausible"]
+)
+async def test_decodes_rows_for_a_prompt_that_it_never_ran_are_never_used(junk):
+    real = routes(0, 6, layout=LAYOUT)
+    from_decode = np.concatenate([junk, real[4:]])
+
+    joined = await through_a_decoder_that_sends(from_decode, {"prompt_routed_experts": encode_npy(real[:4])})
+
+    np.testing.assert_array_equal(joined, real)
+    with pytest.raises(RoutingError, match="no routed experts"):
+        await through_a_decoder_that_sends(from_decode, {})
