@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import signal
 import sys
 from collections.abc import Mapping, Sequence
@@ -15,6 +16,13 @@ from deploy import keeper
 from schemas.errors import RunError
 
 _TAIL_BYTES = 256 << 10
+
+
+def find_program(name: str) -> str | None:
+    """Debian installs servers outside a user's PATH, and a wheel beside the interpreter."""
+    places = [*os.get_exec_path(), "/usr/sbin", str(Path(sys.executable).parent)]
+    found = shutil.which(name, path=os.pathsep.join(places))
+    return str(Path(found).absolute()) if found else None
 
 
 class Child:
@@ -33,7 +41,14 @@ class Child:
             with log.open("ab") as output:
                 log_start = output.tell()
                 process = await asyncio.create_subprocess_exec(
-                    *(sys.executable, "-I", "-S", keeper.__file__, *command),
+                    *(
+                        sys.executable,
+                        "-I",
+                        "-S",
+                        keeper.__file__,
+                        find_program(command[0]) or command[0],
+                        *command[1:],
+                    ),
                     stdin=asyncio.subprocess.PIPE,
                     stdout=asyncio.subprocess.PIPE,
                     stderr=output,

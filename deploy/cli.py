@@ -6,11 +6,16 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from schemas.errors import RollbusError
+
+if TYPE_CHECKING:
+    from deploy.placement import Purpose
+    from schemas.config.run import RunConfig
+    from schemas.run_dir import RunDir
 
 _RUNS = Path("runs")
 _FREE_PORTS = ("inference.server.port=0", "inference.backend_port=0")
@@ -69,7 +74,7 @@ def demo(out: Path | None, overrides: Sequence[str]) -> None:
     """
     from schemas.config.run import demo_config_path
 
-    _launch(demo_config_path(), out, [*_FREE_PORTS, *overrides], training=True)
+    _launch(demo_config_path(), out, [*_FREE_PORTS, *overrides])
 
 
 @main.command()
@@ -81,7 +86,7 @@ def run(config_path: Path, out: Path | None, overrides: Sequence[str]) -> None:
     Starts the broker, the engines, the router and every service for the TOML file CONFIG, restarts what dies, and
     exits 0 after max_steps. An existing run directory is resumed. Each process logs to DIR/logs.
     """
-    _launch(config_path, out, overrides, training=True)
+    _launch(config_path, out, overrides)
 
 
 @main.command()
@@ -92,7 +97,25 @@ def inference(config_path: Path, out: Path | None, overrides: Sequence[str]) -> 
 
     Starts the engines and the router for the TOML file CONFIG, prints the one URL, and serves until Ctrl-C or SIGTERM.
     """
-    _launch(config_path, out, overrides, training=False)
+    _launch(config_path, out, overrides, serve=True)
+
+
+@main.command()
+@_config_argument
+@_launch_options
+@click.option(
+    "--dry-run", is_flag=True, help="Write the files and show what would run where. Needs no SLURM and no model."
+)
+@click.option("--inference-only", is_flag=True, help="A job of just the router and the engines.")
+def submit(config_path: Path, out: Path | None, overrides: Sequence[str], dry_run: bool, inference_only: bool) -> None:
+    """Train, or serve, as a SLURM job.
+
+    Writes DIR/job.sbatch for the TOML file CONFIG, submits it, and prints the job's id last. DIR must be on a file
+    system that the nodes share. An existing run directory is resumed.
+    """
+    from deploy.slurm.submit import submit
+
+    submit(*_open(config_path, out, overrides, serve=inference_only), dry_run=dry_run)
 
 
 @main.command()
@@ -110,11 +133,18 @@ def status(directory: Path, as_json: bool) -> None:
     click.echo(json.dumps(msgspec.to_builtins(state)) if as_json else printable("\n".join(status_lines(state))))
 
 
-def _launch(config_path: Path, out: Path | None, overrides: Sequence[str], *, training: bool) -> None:
+def _launch(config_path: Path, out: Path | None, overrides: Sequence[str], *, serve: bool = False) -> None:
     from deploy.launcher import launch
+
+    sys.exit(launch(*_open(config_path, out, overrides, serve=serve)))
+
+
+def _open(
+    config_path: Path, out: Path | None, overrides: Sequence[str], *, serve: bool
+) -> "tuple[RunConfig, RunDir, Purpose]":
     from schemas.config.loading import load_config
     from schemas.run_dir import RunDir
 
     config = load_config(config_path, overrides)
-    out = out or _RUNS / f"{config_path.stem}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
-    sys.exit(launch(config, RunDir(out), training=training))
+    run_dir = RunDir(out or _RUNS / f"{config_path.stem}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")
+    return config, run_dir, "serve" if serve else "replay" if run_dir.replay.exists() else "train"

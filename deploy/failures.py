@@ -3,6 +3,8 @@
 import re
 import signal
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +22,15 @@ class ProcessFailed(RunError):
     def __init__(self, message: str, exit_code: int) -> None:
         super().__init__(message)
         self.exit_code = exit_code
+
+
+@contextmanager
+def explaining_os_errors() -> Iterator[None]:
+    """A directory that is read-only or full is the user's to mend, and needs no traceback."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"cannot set up the run: {error}") from None
 
 
 def exit_code(error: RollbusError) -> int:

@@ -3,49 +3,44 @@
 import asyncio
 import signal
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 
 from deploy.display import Display, open_display, say
-from deploy.janitor import janitor, wait_for_earlier_processes
-from deploy.nats_server import write_nats_config
-from deploy.placement import Node, Placement
-from deploy.plan import plan
+from deploy.failures import explaining_os_errors
+from deploy.janitor import wait_for_earlier_processes
+from deploy.node import live_files, supervising
+from deploy.placement import Node, Placement, Purpose
 from deploy.preflight import preflight
-from deploy.resuming import final_weights, write_identity
-from deploy.status import read_waiting, write_processes
+from deploy.resuming import adopt, final_weights
+from deploy.run_view import REFRESH_S, RunView
+from deploy.status import write_processes
 from deploy.supervisor import Supervisor
 from deploy.this_machine import place_on, this_node
-from deploy.wording import closing_lines, waiting_lines
+from deploy.wording import closing_lines, finished_already
 from router.ports import PortClaims
-from schemas.config.loading import dump_config
 from schemas.config.run import RunConfig
-from schemas.errors import RunError
 from schemas.live import read_progress, write_addresses
-from schemas.run_dir import RunDir, write_atomically
-
-_REFRESH_S = 0.5
+from schemas.run_dir import RunDir
 
 
-def launch(config: RunConfig, run_dir: RunDir, *, training: bool) -> int:
-    """The launcher's exit code. Without `training`, serve the router and the engines until a signal comes."""
+def launch(config: RunConfig, run_dir: RunDir, purpose: Purpose) -> int:
+    """The launcher's exit code. A run that only serves goes on until a signal comes."""
     started = time.monotonic()
     node = this_node()
-    with _explaining_os_errors(), ExitStack() as stack:
+    with explaining_os_errors(), ExitStack() as stack:
         # A directory in use is refused for that, not for its busy ports. A new one is made only for a run that can start.
         if used := run_dir.live.exists():
             stack.enter_context(run_dir.exclusive("launcher"))
             wait_for_earlier_processes(run_dir, node=node.name)
-        placement = place_on(node, config, stack.enter_context(PortClaims()), training=training)
-        identity = preflight(config, run_dir, training=training)
-        if training and (weights := final_weights(config, run_dir)):
-            say(f"the run has finished already; a larger max_steps would go on from it\nfinal weights: {weights}")
+        placement = place_on(node, config, stack.enter_context(PortClaims()), purpose)
+        identity = preflight(config, run_dir, purpose)
+        if purpose != "serve" and (weights := final_weights(config, run_dir)):
+            say(finished_already(weights))
             return 0
         if not used:
             stack.enter_context(run_dir.exclusive("launcher"))
-        if training:
-            write_identity(run_dir, identity)
+        adopt(run_dir, config, identity)
         say(f"run directory: {run_dir.path}")
         stopped_by = _execute(config, run_dir, placement, node)
     if stopped_by is None:
@@ -53,38 +48,24 @@ def launch(config: RunConfig, run_dir: RunDir, *, training: bool) -> int:
             say(line)
         return 0
     say(f"stopped by {stopped_by.name}")
-    return 128 + stopped_by if training else 0
-
-
-@contextmanager
-def _explaining_os_errors() -> Iterator[None]:
-    """A directory that is read-only or full is the user's to mend, and needs no traceback."""
-    try:
-        yield
-    except OSError as error:
-        raise RunError(f"cannot set up the run: {error}") from None
+    return 0 if purpose == "serve" else 128 + stopped_by
 
 
 def _execute(config: RunConfig, run_dir: RunDir, placement: Placement, node: Node) -> signal.Signals | None:
-    leftovers = [run_dir.processes, run_dir.live / "addresses.json", run_dir.live / "heartbeats"]
-    with janitor(run_dir, node=node.name, leftovers=leftovers) as cleaner, open_display() as display:
-        write_atomically(run_dir.config, dump_config(config).encode())
-        write_nats_config(cleaner.scratch, token=run_dir.credential)
+    announce = partial(write_processes, run_dir)
+    with (
+        open_display() as display,
+        supervising(
+            config, run_dir, placement, node, leftovers=live_files(run_dir), say=display.say, on_change=announce
+        ) as supervisor,
+    ):
         write_addresses(run_dir, placement.addresses)
-        supervisor = Supervisor(
-            [spec for spec in plan(config, run_dir, placement, scratch=cleaner.scratch) if spec.node == node.name],
-            config.supervisor,
-            run_dir,
-            lifeline=cleaner.lifeline,
-            say=display.say,
-            on_change=partial(write_processes, run_dir),
+        return asyncio.run(
+            _attend(supervisor, RunView(run_dir, placement, display, config.supervisor.startup_timeout_s), display)
         )
-        return asyncio.run(_attend(supervisor, run_dir, placement, display))
 
 
-async def _attend(
-    supervisor: Supervisor, run_dir: RunDir, placement: Placement, display: Display
-) -> signal.Signals | None:
+async def _attend(supervisor: Supervisor, view: RunView, display: Display) -> signal.Signals | None:
     """Run `supervisor` under the user's eyes. The signal that stopped it, if one did."""
     stop = asyncio.Event()
     signals: list[signal.Signals] = []
@@ -101,20 +82,13 @@ async def _attend(
         if number is not signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
             asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
     async with asyncio.TaskGroup() as tasks:
-        refreshing = tasks.create_task(_refresh(supervisor, run_dir, placement, display))
+        refreshing = tasks.create_task(_refresh(supervisor, view))
         finished = await supervisor.run(stop)
         refreshing.cancel()
     return None if finished else signals[0]
 
 
-async def _refresh(supervisor: Supervisor, run_dir: RunDir, placement: Placement, display: Display) -> None:
-    ready = False
+async def _refresh(supervisor: Supervisor, view: RunView) -> None:
     while True:
-        if not ready and not supervisor.starting:
-            ready = True
-            display.say(f"every process is up; the URL for generation is {placement.addresses.url}")
-        waits = [f"{name}: {state}" for name, state in supervisor.starting.items()]
-        with suppress(OSError):  # A lost terminal, or a hiccup of the file system, must not end a run.
-            progress = read_progress(run_dir) if placement.training else None
-            display.show(progress, waits + waiting_lines(read_waiting(run_dir)))
-        await asyncio.sleep(_REFRESH_S)
+        await view.refresh(supervisor.starting)
+        await asyncio.sleep(REFRESH_S)

@@ -1,27 +1,25 @@
 """The nats-server that a run starts for itself."""
 
 import json
-import os
-import shutil
-import sys
 from pathlib import Path
 
+from deploy.child import find_program
 from schemas.errors import ConfigError
+
+_PROGRAM = "nats-server"
 
 
 def find_nats_server() -> str:
-    """Debian installs it outside a user's PATH, and a wheel beside the interpreter."""
-    places = [*os.get_exec_path(), "/usr/sbin", str(Path(sys.executable).parent)]
-    if found := shutil.which("nats-server", path=os.pathsep.join(places)):
-        return str(Path(found).absolute())
+    if found := find_program(_PROGRAM):
+        return found
     raise ConfigError(
         "nats-server is not installed: run `sudo apt-get install nats-server`, "
         "or put a binary from https://github.com/nats-io/nats-server/releases on PATH, or set bus.url"
     )
 
 
-def nats_command(program: str, scratch: Path, *, host: str, port: int) -> list[str]:
-    return [program, "--config", str(_config_file(scratch)), "--addr", host, "--port", str(port)]
+def nats_command(scratch: Path, *, host: str, port: int) -> list[str]:
+    return [_PROGRAM, "--config", str(_config_file(scratch)), "--addr", host, "--port", str(port)]
 
 
 def write_nats_config(scratch: Path, *, token: str) -> None:

@@ -1,9 +1,14 @@
-"""Where each process of a run goes: its node, its port and its GPUs."""
+"""Where each process of a run goes: its node, its ports and its GPUs."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from router.endpoints import engine_name, http_url
 from schemas.live import Addresses, EngineAddress, EngineRole
+
+LOOPBACK = "127.0.0.1"
+Purpose = Literal["train", "serve", "replay"]
+"""A run that serves has only the router and the engines. A replay has neither, and nothing that talks to them."""
 
 
 @dataclass(frozen=True)
@@ -12,6 +17,8 @@ class Node:
     cores: int
     gpus: tuple[str, ...] = ()
     """As `CUDA_VISIBLE_DEVICES` names them."""
+    address: str = LOOPBACK
+    """What its services bind."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,12 @@ class EnginePlace:
     role: EngineRole
     listener: Listener
     gpus: tuple[str, ...]
+    group: Listener | None = None
+    """Where the ranks of its data-parallel group meet."""
+    side_channel_port: int | None = None
+    """For NIXL."""
+    sidecar: Listener | None = None
+    """llm-d's, in front of a decode engine."""
 
     @property
     def address(self) -> EngineAddress:
@@ -41,44 +54,39 @@ class EnginePlace:
 class RouterPlace:
     listener: Listener
     metrics_port: int
+    picker_ports: tuple[int, ...] = ()
+    """For llm-d's endpoint picker: its service and its health."""
 
 
 @dataclass(frozen=True)
-class BrokerPlace:
-    listener: Listener
-    program: str
-
-    @property
-    def url(self) -> str:
-        return f"nats://{self.listener.host}:{self.listener.port}"
+class TrainerPlace:
+    node: Node
+    gpus: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class TrainingPlace:
     """Everything that a run has beyond its router and engines."""
 
-    broker: BrokerPlace | None
+    trainers: tuple[TrainerPlace, ...]
+    broker: Listener | None
     """None when `bus.url` names a server."""
-    services_node: Node
-    trainer_node: Node
-    trainer_gpus: tuple[str, ...]
     rendezvous: Listener | None
     """Where torchrun's ranks meet. None for a single rank."""
+
+    @property
+    def services_node(self) -> Node:
+        return self.trainers[0].node
+
+    @property
+    def bus_url(self) -> str | None:
+        return f"nats://{self.broker.host}:{self.broker.port}" if self.broker else None
 
 
 @dataclass(frozen=True)
 class Placement:
+    purpose: Purpose
     engines: tuple[EnginePlace, ...]
     router: RouterPlace | None
-    """None for one bare engine."""
     training: TrainingPlace | None
-    """None when only inference is served."""
-
-    @property
-    def addresses(self) -> Addresses:
-        broker = self.training.broker if self.training else None
-        return Addresses(
-            url=(self.router or self.engines[0]).listener.url,
-            engines=[engine.address for engine in self.engines],
-            own_bus_url=broker.url if broker else None,
-        )
+    addresses: Addresses

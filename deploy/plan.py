@@ -2,154 +2,110 @@
 
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from enum import Enum, auto
 from pathlib import Path
 
 from deploy.nats_server import nats_command
-from deploy.placement import BrokerPlace, EnginePlace, Node, Placement, TrainingPlace
+from deploy.placement import EnginePlace, Listener, Node, Placement, TrainingPlace
+from deploy.plan_router import plan_router
 from deploy.probes import HeartbeatProbe, HttpProbe, NatsProbe, Probe
-from router.vllm_router import LIVENESS_PATH, ROUTER_ENV, router_command
+from deploy.process_spec import Lifetime, ProcessSpec
 from schemas.config.run import RunConfig
 from schemas.run_dir import RunDir
-
-
-class Lifetime(Enum):
-    DECIDES = auto()
-    """The run has succeeded once all of these have exited 0."""
-    FOLLOWS = auto()
-    """Exits 0 by itself when the run is finished."""
-    SERVES = auto()
-    """Runs until it is stopped, so any exit is a fault."""
-
-
-STOP_ORDER = (
-    ("rollouts", "packer", "trainer", "engine_admin"),
-    ("recorder", "monitor", "router"),
-    ("engine", "nats"),
-)
-"""Roles that stop together. Each outlives its clients, and the recorder outlives the writers."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class ProcessSpec:
-    name: str
-    role: str
-    node: str
-    command: list[str]
-    lifetime: Lifetime
-    probe: Probe
-    after: Mapping[str, Probe] = field(default_factory=dict)
-    """By name, what must be healthy before each start. These may be on other nodes."""
-    env: Mapping[str, str] = field(default_factory=dict)
-    default_env: Mapping[str, str] = field(default_factory=dict)
-    """Variables that the user's own override."""
-    url: str | None = None
-    under_torchrun: bool = False
 
 
 def plan(config: RunConfig, run_dir: RunDir, placement: Placement, *, scratch: Path) -> list[ProcessSpec]:
     """Every process on every node. `scratch` is a private directory on the broker's node."""
     engines = [_engine(config, run_dir, placement, engine) for engine in placement.engines]
-    specs = [*engines, *_router(config, placement, engines)]
+    specs = [*engines, *plan_router(config, run_dir, placement, {spec.name: spec.probe for spec in engines})]
     if training := placement.training:
-        broker = [_broker(training.broker, scratch)] if training.broker else []
+        broker = [_broker(training.broker, training.bus_url, scratch)] if training.broker else []
         after = {spec.name: spec.probe for spec in broker}
-        specs += [*broker, _trainer(config, run_dir, placement, after), *_services(config, run_dir, training, after)]
+        specs += [*broker, *_trainers(config, run_dir, placement, training, after)]
+        specs += _services(config, run_dir, training.services_node, after, generates=placement.purpose == "train")
     return specs
 
 
 def _engine(config: RunConfig, run_dir: RunDir, placement: Placement, engine: EnginePlace) -> ProcessSpec:
-    listener = engine.listener
+    listener, data = engine.listener, config.inference.parallel.data
+    # llm-d's sidecar reaches its engine at localhost, and the admin at the node's address.
+    host = "0.0.0.0" if engine.sidecar else listener.host
+    options = ["--host", host, "--port", str(listener.port), "--role", engine.role]
+    options.append("--gated" if placement.training else "--no-gated")
+    if config.inference.engine == "vllm":
+        options += ["--rank", str(engine.rank), "--address", listener.node.address]
+    if engine.group:
+        options += ["--group-address", engine.group.host, "--group-port", str(engine.group.port)]
+    if engine.side_channel_port:
+        options += ["--side-channel-port", str(engine.side_channel_port)]
+    module = "producers.vllm" if config.inference.engine == "vllm" else "producers.engine"
     return ProcessSpec(
         name=engine.address.name,
         role="engine",
         node=listener.node.name,
-        command=[
-            *(sys.executable, *_module("producers.engine", run_dir)),
-            *("--host", listener.host, "--port", str(listener.port), "--role", engine.role),
-            "--gated" if placement.training else "--no-gated",
-        ],
+        command=[sys.executable, *_module(module, run_dir), *options],
         lifetime=Lifetime.SERVES,
         probe=HttpProbe(f"{listener.url}/health"),
         env=_env(engine.gpus),
         default_env=_torch_threads(config, placement, listener.node),
         url=listener.url,
+        team=f"engines-{engine.rank // data}" if engine.group else None,
     )
 
 
-def _router(config: RunConfig, placement: Placement, engines: list[ProcessSpec]) -> Iterator[ProcessSpec]:
-    if placement.router is None or config.inference.router == "None":
-        return
-    listener = placement.router.listener
-    yield ProcessSpec(
-        name="router",
-        role="router",
-        node=listener.node.name,
-        command=router_command(
-            config.inference.router,
-            placement.addresses.engines,
-            host=listener.host,
-            port=listener.port,
-            metrics_port=placement.router.metrics_port,
-            startup_timeout_s=config.supervisor.startup_timeout_s,
-        ),
-        lifetime=Lifetime.SERVES,
-        probe=HttpProbe(listener.url + LIVENESS_PATH),
-        after={engine.name: engine.probe for engine in engines},
-        env=ROUTER_ENV,
-        url=listener.url,
-    )
-
-
-def _broker(broker: BrokerPlace, scratch: Path) -> ProcessSpec:
-    listener = broker.listener
+def _broker(listener: Listener, url: str | None, scratch: Path) -> ProcessSpec:
     return ProcessSpec(
         name="nats",
         role="nats",
         node=listener.node.name,
-        command=nats_command(broker.program, scratch, host=listener.host, port=listener.port),
+        command=nats_command(scratch, host=listener.host, port=listener.port),
         lifetime=Lifetime.SERVES,
         probe=NatsProbe(listener.host, listener.port),
-        url=broker.url,
+        url=url,
     )
 
 
-def _trainer(config: RunConfig, run_dir: RunDir, placement: Placement, after: Mapping[str, Probe]) -> ProcessSpec:
-    assert placement.training
-    training, ranks = placement.training, config.trainer.ranks
-    heartbeats, torchrun = ["trainer"], []
-    if meet := training.rendezvous:
-        heartbeats = [f"trainer-rank{rank}" for rank in range(ranks)]
-        torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--max-restarts=0"]
-        torchrun += [f"--master-addr={meet.host}", f"--master-port={meet.port}"]
-    return ProcessSpec(
-        name="trainer",
-        role="trainer",
-        node=training.trainer_node.name,
-        command=[sys.executable, *torchrun, *_module("consumers.trainer", run_dir), "--name", "trainer"],
-        lifetime=Lifetime.DECIDES,
-        probe=HeartbeatProbe(tuple(heartbeats)),
-        after=after,
-        env=_env(training.trainer_gpus),
-        default_env=_torch_threads(config, placement, training.trainer_node),
-        under_torchrun=bool(torchrun),
-    )
+def _trainers(
+    config: RunConfig, run_dir: RunDir, placement: Placement, training: TrainingPlace, after: Mapping[str, Probe]
+) -> Iterator[ProcessSpec]:
+    nodes = len(training.trainers)
+    ranks = config.trainer.ranks // nodes
+    for index, trainer in enumerate(training.trainers):
+        heartbeats, torchrun = ["trainer"], []
+        if meet := training.rendezvous:
+            heartbeats = [f"trainer-rank{index * ranks + rank}" for rank in range(ranks)]
+            torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--max-restarts=0"]
+            torchrun += [f"--nnodes={nodes}", f"--node-rank={index}"]
+            torchrun += [f"--master-addr={meet.host}", f"--master-port={meet.port}"]
+        yield ProcessSpec(
+            name=f"trainer-node{index}" if index else "trainer",
+            role="trainer",
+            node=trainer.node.name,
+            command=[sys.executable, *torchrun, *_module("consumers.trainer", run_dir), "--name", "trainer"],
+            lifetime=Lifetime.FOLLOWS if index else Lifetime.DECIDES,
+            probe=HeartbeatProbe(tuple(heartbeats)),
+            after=after,
+            env=_env(trainer.gpus),
+            default_env=_torch_threads(config, placement, trainer.node),
+            under_torchrun=bool(torchrun),
+            team="trainer" if nodes > 1 else None,
+        )
 
 
 def _services(
-    config: RunConfig, run_dir: RunDir, training: TrainingPlace, after: Mapping[str, Probe]
+    config: RunConfig, run_dir: RunDir, node: Node, after: Mapping[str, Probe], *, generates: bool
 ) -> Iterator[ProcessSpec]:
-    services = [
-        *((role, role, f"consumers.{role}") for role in ("recorder", "monitor", "engine_admin")),
-        *((f"packer-{index}", "packer", "consumers.packer") for index in range(config.packer.processes)),
-        *((f"rollouts-{index}", "rollouts", "producers.rollouts") for index in range(config.rollouts.processes)),
-    ]
+    services = [(role, role, f"consumers.{role}") for role in ("recorder", "monitor")]
+    services += [(f"packer-{index}", "packer", "consumers.packer") for index in range(config.packer.processes)]
+    if generates:
+        services.append(("engine_admin", "engine_admin", "consumers.engine_admin"))
+        services += [
+            (f"rollouts-{index}", "rollouts", "producers.rollouts") for index in range(config.rollouts.processes)
+        ]
     for name, role, module in services:
         yield ProcessSpec(
             name=name,
             role=role,
-            node=training.services_node.name,
+            node=node.name,
             command=[sys.executable, *_module(module, run_dir), "--name", name],
             lifetime=Lifetime.DECIDES if role == "recorder" else Lifetime.FOLLOWS,
             probe=HeartbeatProbe((name,)),
@@ -172,6 +128,6 @@ def _env(gpus: tuple[str, ...] = ()) -> dict[str, str]:
 def _torch_threads(config: RunConfig, placement: Placement, node: Node) -> dict[str, str]:
     """An equal share of the node's cores. Threads that outnumber the cores spin against each other."""
     processes = sum(engine.listener.node == node for engine in placement.engines)
-    if placement.training and placement.training.trainer_node == node:
-        processes += config.trainer.ranks
+    if (training := placement.training) and any(trainer.node == node for trainer in training.trainers):
+        processes += config.trainer.ranks // len(training.trainers)
     return {"OMP_NUM_THREADS": str(max(1, node.cores // processes))}

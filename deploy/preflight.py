@@ -4,26 +4,61 @@ import asyncio
 
 from bus.connection import check_server
 from consumers.packer.advantages import load_advantage
+from deploy.child import find_program
 from deploy.model_files import check_model
-from deploy.resuming import Identity, check_identity, identify
-from producers.envs.mixture import load_mixture
+from deploy.nats_server import find_nats_server
+from deploy.placement import Purpose
+from deploy.placing import starts_engines
+from deploy.resuming import Identity, check_identity, check_same_model, identify
+from producers.envs.mixture import Mixture, load_mixture
+from router.endpoints import admin_credential
+from schemas.config.routers import LlmdConfig
 from schemas.config.run import RunConfig
-from schemas.errors import RunError
+from schemas.errors import ConfigError, RunError
 from schemas.run_dir import RunDir
 
 
-def preflight(config: RunConfig, run_dir: RunDir, *, training: bool) -> Identity:
-    """Raises a `RollbusError`. The model comes last, because it may have to be downloaded."""
+def check_inputs(config: RunConfig, run_dir: RunDir, purpose: Purpose) -> Mixture | None:
+    """What needs no model, no server and none of the run's programs. Returns the environments of a run that has any."""
     run_dir.refuse_if_foreign(run_dir.config)
-    if not training:
-        if run_dir.recording.exists():
-            raise RunError(f"{run_dir.path} holds a training run; give inference another --out")
-        check_model(config.model, config.inference.max_model_len)
-        return {}
+    if purpose == "serve" and run_dir.recording.exists():
+        raise RunError(f"{run_dir.path} holds a training run; give inference another --out")
+    if purpose == "serve" and config.inference.external:
+        raise ConfigError("inference.external names engines that run already, so there is nothing to serve")
+    if purpose != "train":
+        return None
     load_advantage(config.packer.advantage)
-    mixture = load_mixture(config)
-    if config.bus.url:
-        asyncio.run(check_server(config.bus))
-    identity = identify(config, mixture, check_model(config.model, config.inference.max_model_len))
+    if config.inference.external and config.inference.external.credential_file:
+        admin_credential(config, run_dir)
+    return load_mixture(config)
+
+
+def check_contents(config: RunConfig, run_dir: RunDir, purpose: Purpose, mixture: Mixture | None) -> Identity:
+    """The model, which may have to be downloaded, and that a run in the directory is of this model and these tasks."""
+    fingerprint = check_model(config.model, config.inference.max_model_len)
+    if purpose == "replay":
+        check_same_model(run_dir, fingerprint)
+    if mixture is None:
+        return {}
+    identity = identify(config, mixture, fingerprint)
     check_identity(run_dir, identity)
     return identity
+
+
+def preflight(config: RunConfig, run_dir: RunDir, purpose: Purpose) -> Identity:
+    """Everything, on a machine of the run. Raises a `RollbusError`."""
+    mixture = check_inputs(config, run_dir, purpose)
+    _check_programs(config, purpose)
+    if purpose != "serve" and config.bus.url:
+        asyncio.run(check_server(config.bus))
+    return check_contents(config, run_dir, purpose, mixture)
+
+
+def _check_programs(config: RunConfig, purpose: Purpose) -> None:
+    if purpose != "serve" and not config.bus.url:
+        find_nats_server()
+    router = config.inference.router
+    if isinstance(router, LlmdConfig) and starts_engines(config, purpose):
+        for key in ("envoy", "epp", "sidecar")[: 2 + config.inference.disaggregated]:
+            if not find_program(getattr(router, key)):
+                raise ConfigError(f"inference.router.{key}: there is no program {getattr(router, key)}")

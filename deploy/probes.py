@@ -20,6 +20,14 @@ class HttpProbe:
 
 
 @dataclass(frozen=True)
+class TcpProbe:
+    """Healthy when it takes a connection."""
+
+    host: str
+    port: int
+
+
+@dataclass(frozen=True)
 class NatsProbe:
     """Healthy when the server takes the run's credential and answers a PING."""
 
@@ -34,7 +42,7 @@ class HeartbeatProbe:
     names: tuple[str, ...]
 
 
-Probe = HttpProbe | NatsProbe | HeartbeatProbe
+Probe = HttpProbe | TcpProbe | NatsProbe | HeartbeatProbe
 
 
 @dataclass(frozen=True)
@@ -54,6 +62,8 @@ class Prober:
         match probe:
             case HttpProbe():
                 return await self._get(probe.url)
+            case TcpProbe():
+                return await _connect(probe)
             case NatsProbe():
                 return await _ping(probe, self._run_dir.credential)
             case HeartbeatProbe():
@@ -88,6 +98,15 @@ def _modified_ns(path: Path) -> int | None:
         return path.stat().st_mtime_ns
     except OSError:
         return None
+
+
+async def _connect(probe: TcpProbe) -> Fault | None:
+    try:
+        _, writer = await asyncio.wait_for(asyncio.open_connection(probe.host, probe.port), _TIMEOUT_S)
+    except OSError:
+        return Fault(f"no answer from {probe.host}:{probe.port}")
+    writer.close()
+    return None
 
 
 async def _ping(probe: NatsProbe, token: str) -> Fault | None:

@@ -8,6 +8,7 @@ from xxhash import xxh3_64_hexdigest
 from bus.recording import Recording
 from producers.envs.api import Environment
 from producers.envs.mixture import Mixture
+from schemas.config.loading import dump_config
 from schemas.config.run import RunConfig
 from schemas.errors import RunError
 from schemas.run_dir import RunDir, sync, write_atomically
@@ -46,9 +47,21 @@ def check_identity(run_dir: RunDir, identity: Identity) -> None:
             )
 
 
-def write_identity(run_dir: RunDir, identity: Identity) -> None:
-    write_atomically(_file(run_dir), json.dumps(identity, indent=2).encode())
-    sync(_file(run_dir))
+def check_same_model(run_dir: RunDir, model_fingerprint: str) -> None:
+    """All that a replay must share with its recording. It reads no task, and may score at another temperature."""
+    if _file(run_dir).exists():
+        check_identity(
+            run_dir, json.loads(_file(run_dir).read_bytes()) | {"model.name": f"the weights {model_fingerprint}"}
+        )
+
+
+def adopt(run_dir: RunDir, config: RunConfig, identity: Identity) -> None:
+    """Make the directory that of a run of `config`. Without an identity, the one that it has stays."""
+    _ = run_dir.namespace
+    write_atomically(run_dir.config, dump_config(config).encode())
+    if identity:
+        write_atomically(_file(run_dir), json.dumps(identity, indent=2).encode())
+        sync(run_dir.config, _file(run_dir))
 
 
 def final_weights(config: RunConfig, run_dir: RunDir) -> Path | None:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import msgspec
 
-from deploy.plan import ProcessSpec
 from schemas.errors import RunError
 from schemas.live import Heartbeat, Progress, launcher_has_gone, read_addresses, read_heartbeats, read_progress
 from schemas.run_dir import RunDir, write_atomically
@@ -22,6 +21,7 @@ class ProcessEntry(msgspec.Struct, frozen=True):
     role: str
     pid: int
     url: str | None
+    node: str | None = None
 
 
 class Status(msgspec.Struct, frozen=True, kw_only=True):
@@ -33,8 +33,7 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     """By process name, what it waits for."""
 
 
-def write_processes(run_dir: RunDir, running: Sequence[tuple[ProcessSpec, int]]) -> None:
-    entries = [ProcessEntry(spec.name, spec.role, pid, spec.url) for spec, pid in running]
+def write_processes(run_dir: RunDir, entries: Sequence[ProcessEntry]) -> None:
     with suppress(OSError):  # A full disk must not keep the supervisor from stopping things.
         write_atomically(run_dir.processes, msgspec.json.format(msgspec.json.encode(entries)), b"\n")
 
@@ -52,7 +51,7 @@ def read_status(run_dir: RunDir) -> Status:
     ]
     return Status(
         running=bool(processes),
-        url=addresses.url if addresses else None,
+        url=(addresses.url or None) if addresses else None,
         progress=read_progress(run_dir),
         processes=processes,
         waiting=read_waiting(run_dir),

@@ -9,11 +9,13 @@ import httpx
 
 from deploy.child import Child
 from deploy.failures import Death, RestartBudget
-from deploy.plan import STOP_ORDER, Lifetime, ProcessSpec
 from deploy.probes import Fault, Prober
+from deploy.process_spec import STOP_ORDER, Lifetime, ProcessSpec
+from deploy.status import ProcessEntry
+from deploy.teams import Membership
 from schemas.config.supervisor import SupervisorConfig
 from schemas.errors import RunError
-from schemas.run_dir import RunDir
+from schemas.run_dir import RunDir, write_atomically
 
 _STARTING_POLL_S = 0.2
 _RUNNING_POLL_S = 1.0
@@ -23,6 +25,9 @@ _WORKING_ALLOWANCE = 10
 _BAD_ANSWERS = 3
 _KILL_TIMEOUT_S = 60
 _LONGEST_BACKOFF_S = 2.0
+_TEAM_BACKOFF_S = 3 * _RUNNING_POLL_S
+"""Long enough for the rest of the team to be gone, so that no new member meets an old one."""
+_TEAM_ENDED = "another process of its team ended"
 
 
 class Supervisor:
@@ -34,9 +39,9 @@ class Supervisor:
         *,
         lifeline: int,
         say: Callable[[str], None],
-        on_change: Callable[[list[tuple[ProcessSpec, int]]], None],
+        on_change: Callable[[list[ProcessEntry]], None],
     ) -> None:
-        """`say` gets news for the user. `on_change` gets the running processes and their pids."""
+        """`say` gets news for the user. `on_change` gets the running processes."""
         self.starting = {spec.name: "starting" for spec in specs}
         """The processes that are not healthy yet, and why."""
         self._specs = specs
@@ -86,10 +91,13 @@ class Supervisor:
             log = self._run_dir.logs / f"{spec.name}.log"
             if death.refused:
                 raise death.as_failure(spec.name, log)
-            if not budget.spend(time.monotonic()):
+            # Whoever ended the team pays, and so is the one that a crash loop names.
+            if death.killed_for != _TEAM_ENDED and not budget.spend(time.monotonic()):
                 raise death.as_failure(spec.name, log, f" after {budget.spent} restarts (supervisor.max_restarts)")
             self.starting[spec.name] = "restarting"
-            await asyncio.sleep(min(0.1 * 2 ** min(budget.spent, 10), _LONGEST_BACKOFF_S))
+            await asyncio.sleep(
+                _TEAM_BACKOFF_S if spec.team else min(0.1 * 2 ** min(budget.spent, 10), _LONGEST_BACKOFF_S)
+            )
             self._say(f"{spec.name} {death}; restart {budget.spent} of {self._config.max_restarts}, see {log}")
         self.starting.pop(spec.name, None)
         if spec.lifetime is Lifetime.DECIDES:
@@ -117,35 +125,42 @@ class Supervisor:
         self._prober.forget(spec.probe)
         env = {name: value for name, value in spec.default_env.items() if name not in os.environ} | dict(spec.env)
         log = self._run_dir.logs / f"{spec.name}.log"
+        for path, text in spec.files.items():
+            write_atomically(path, text.encode())
+        member = Membership(self._run_dir, spec.team) if spec.team else None
         child = self._children[spec.name] = await Child.start(spec.command, env, log, lifeline=self._lifeline)
         self._announce()
-        late = await self._watch_start(spec, child)
-        killed_for = late or await self._watch_health(spec, child)
+        late = await self._watch_start(spec, child, member)
+        killed_for = late or await self._watch_health(spec, child, member)
         code = await self._reap(spec)
+        if member and (code or spec.lifetime is Lifetime.SERVES):
+            member.end()
         death = Death(code, child.last_lines(), killed_for)
         if late:
             raise death.as_failure(spec.name, log)
         return death.of_the_rank() if spec.under_torchrun else death
 
-    async def _watch_start(self, spec: ProcessSpec, child: Child) -> str | None:
+    async def _watch_start(self, spec: ProcessSpec, child: Child, member: Membership | None) -> str | None:
         """Wait until the process is healthy or has ended. Past the deadline, say what it lacks."""
         timeout_s = self._config.startup_timeout_s
         deadline = time.monotonic() + timeout_s
         while await child.wait(_STARTING_POLL_S) is None:
             fault = await self._prober.check(spec.probe)
-            if fault is None or _has_given_up(spec, fault):
+            if fault is None or _has_given_up(spec, fault) or (member and member.is_over):
                 break
             if time.monotonic() > deadline:
                 return f"not ready within supervisor.startup_timeout_s = {timeout_s:g}: {fault.text}"
         return None
 
-    async def _watch_health(self, spec: ProcessSpec, child: Child) -> str | None:
+    async def _watch_health(self, spec: ProcessSpec, child: Child, member: Membership | None) -> str | None:
         """Wait until the process has ended, or say why it has to be killed."""
         silence_s, bad_answers = 0.0, 0
         healthy_at = checked_at = time.monotonic()
         if await child.wait(0) is None:
             del self.starting[spec.name]
         while await child.wait(_RUNNING_POLL_S) is None:
+            if member and member.is_over:
+                return _TEAM_ENDED
             fault = await self._prober.check(spec.probe)
             now = time.monotonic()
             tick_s, checked_at = min(now - checked_at, _LONGEST_TICK_S), now
@@ -193,7 +208,9 @@ class Supervisor:
         return [(spec, self._children[spec.name]) for spec in self._specs if spec.name in self._children]
 
     def _announce(self) -> None:
-        self._on_change([(spec, child.pid) for spec, child in self._running()])
+        self._on_change(
+            [ProcessEntry(spec.name, spec.role, child.pid, spec.url, spec.node) for spec, child in self._running()]
+        )
 
 
 def _has_given_up(spec: ProcessSpec, fault: Fault) -> bool:

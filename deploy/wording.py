@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from datetime import timedelta
+from pathlib import Path
 
 from deploy.status import Status
 from schemas.live import Progress
@@ -59,6 +60,10 @@ def status_lines(status: Status) -> Iterator[str]:
     for entry in status.processes:
         note = f"waiting for {status.waiting[entry.name]}" if entry.name in status.waiting else entry.url or ""
         yield f"  {entry.name:<16} pid {entry.pid:<8} {note}".rstrip()
+
+
+def finished_already(weights: Path) -> str:
+    return f"the run has finished already; a larger max_steps would go on from it\nfinal weights: {weights}"
 
 
 def closing_lines(run_dir: RunDir, progress: Progress | None, seconds: float) -> Iterator[str]:

@@ -11,6 +11,7 @@ from router.endpoints import find_addresses
 from router.ports import PortClaims
 from router.vllm_router import ROUTER_ENV, router_command
 from schemas.config.options import service_command
+from schemas.config.routers import VllmRouterConfig
 from schemas.config.run import RunConfig
 from schemas.errors import ConfigError, EngineError
 from schemas.live import EngineAddress
@@ -23,8 +24,10 @@ _log = logging.getLogger("rollbus.router")
 def main(config: RunConfig, run_dir: RunDir) -> None:
     """Serve the one public URL, once every engine is healthy."""
     router, server = config.inference.router, config.inference.server
-    if router == "None":
-        raise ConfigError('inference.router = "None": the engine serves the public URL itself')
+    if not isinstance(router, VllmRouterConfig) or config.inference.external:
+        raise ConfigError(
+            'this starts vllm-router, which inference.router = "None", llm-d and inference.external rule out'
+        )
     addresses = find_addresses(config, run_dir)
     timeout_s = config.supervisor.startup_timeout_s
     with PortClaims() as ports:

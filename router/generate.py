@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from schemas.engine_api import Choice, GenerateReply, VersionSpan
-from schemas.errors import EngineError
-from schemas.routed_experts import MoeLayout, decode_response
+from schemas.errors import EngineError, RoutingError
+from schemas.routed_experts import MoeLayout, decode_npy, decode_response
 
 _PASSING = {408, 429, 500, 502, 503, 504}
 """500 too: under prefill/decode the router gives that for a prefill engine that is paused."""
@@ -216,6 +216,13 @@ def _completion(choice: Choice, reply: GenerateReply, request: Request, layout: 
             "prompt_routed_experts": reply.prompt_routed_experts,
         }
         routes = decode_response(body, layout=layout, prompt_len=len(request.prompt), start=request.routes_from)
+        # Stock vLLM does not echo the start, and one row too many passes for the last token's.
+        if (
+            request.routes_from == 1
+            and isinstance(text := choice.routed_experts, str)
+            and len(decode_npy(text)) != len(routes)
+        ):
+            raise RoutingError("the engine sent routes from token 0, and token 1 was asked for")
     logprobs = np.array([entry.logprob for entry in content], np.float32)
     return Completion(tokens, logprobs, versions, str(choice.finish_reason), routes)
 

@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 
+import httpx
+
 from router.generate import BadReply, GenerateClient, Request, RequestRefused, Session
 from schemas.errors import EngineError, RoutingError, RunError
 
@@ -20,6 +22,16 @@ async def await_generation(
         except TimeoutError:
             cause = session.last_error or "it took the request and sampled nothing"
             raise EngineError(f"no request passed through {client.url} in {timeout_s:g} s; {cause}") from None
+
+
+async def answers_a_request(url: str) -> bool:
+    """One try, for a deployment that only serves."""
+    body = {"token_ids": [0, 1], "sampling_params": {"max_tokens": 2}}
+    try:
+        async with httpx.AsyncClient(trust_env=False, timeout=30) as client:
+            return (await client.post(f"{url}/inference/v1/generate", json=body)).status_code == httpx.codes.OK
+    except httpx.HTTPError:
+        return False
 
 
 async def _generates(client: GenerateClient, session: Session) -> bool:

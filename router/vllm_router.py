@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Sequence
 
-from schemas.config.inference import VllmRouterConfig
+from schemas.config.routers import VllmRouterConfig
 from schemas.live import EngineAddress
 
 LIVENESS_PATH = "/liveness"

@@ -26,6 +26,10 @@ class RunDir:
         self.processes = self.path / "processes.json"
         self.live = self.path / "live"
         """Locks, heartbeats and addresses. Nothing in it matters once the run's processes have gone."""
+        self.checkpoint_request = self.live / "checkpoint-now"
+        """While it exists the trainer checkpoints after each step. The recorder removes it once one is complete."""
+        self.replay = self.path / "replay.json"
+        """Marks a directory whose steps come from another run's recording."""
 
     @property
     def holds_a_run(self) -> bool:

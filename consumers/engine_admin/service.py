@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, suppress
 from bus.service import Service
 from consumers.engine_admin.fleet import Fleet, Weights
 from router.admin import AdminClient
-from router.endpoints import find_addresses
+from router.endpoints import admin_credential, find_addresses
 from schemas.events import EnginesReported, EngineState, is_label, label_step
 
 _LOOK_EVERY_S = 1.0
@@ -16,9 +16,10 @@ _LOOK_EVERY_S_WHILE_ONE_IS_OUT = 0.25
 
 async def administer(service: Service) -> None:
     config, run_dir, ledger = service.config, service.run_dir, service.ledger
+    credential = admin_credential(config, run_dir)
     async with AsyncExitStack() as stack:
         clients = [
-            await stack.enter_async_context(AdminClient(address, run_dir.credential, config.inference.admin_timeout_s))
+            await stack.enter_async_context(AdminClient(address, credential, config.inference.admin_timeout_s))
             for address in find_addresses(config, run_dir).engines
         ]
         fleet, reported = Fleet(clients, config.inference.pause_mode), None
@@ -39,7 +40,7 @@ def _wanted_weights(service: Service) -> Weights | None:
     if wanted is None or wanted.withdrawn:
         return None
     if wanted.path is None:
-        return Weights(wanted.label, service.config.model.source, is_base=True)
+        return Weights(wanted.label, service.config.model.directory, is_base=True)
     return Weights(wanted.label, str(service.run_dir.inside(wanted.path)), is_base=False)
 
 

@@ -88,6 +88,7 @@ class _Recorder:
             service.ledger.apply(entry.sequence, entry.subject, entry.event)
         if any(isinstance(entry.event, CheckpointSaved | RunFinished) for entry in batch):
             await asyncio.to_thread(self._append_durably, records)
+            service.run_dir.checkpoint_request.unlink(missing_ok=True)
             await trim(service)
         elif records:
             self._writer.append(records)

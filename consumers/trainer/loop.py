@@ -38,7 +38,7 @@ def train(config: RunConfig, session: TrainerSession) -> None:
 def _layout(model: nn.Module, config: RunConfig) -> MoeLayout | None:
     """Without replay, a model whose routing fits no layout trains as a dense one does, with no routes."""
     try:
-        return moe_layout(model)
+        return moe_layout(model) if config.with_routes else None
     except ModelError:
         if config.trainer.replay_routes:
             raise

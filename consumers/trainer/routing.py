@@ -57,12 +57,13 @@ def _checked_copy(routes: torch.Tensor, layout: MoeLayout) -> torch.Tensor:
             f"got {routes.dtype} of shape {list(routes.shape)}"
         )
     ids = routes.to(torch.int32 if routes.itemsize <= 2 else torch.int64, copy=True)  # torch cannot compare uint16.
-    outside = (ids < 0) | (ids >= layout.num_experts)
-    if outside.any():
-        row, token, slot, _ = outside.nonzero()[0].tolist()
+    ordered = ids.sort().values
+    outside = (ordered[..., 0] < 0) | (ordered[..., -1] >= layout.num_experts)
+    if (bad := outside | (ordered[..., 1:] == ordered[..., :-1]).any(-1)).any():
+        row, token, slot = bad.nonzero()[0].tolist()
         raise RoutingError(
             f"row {row}, token {token}, layer {layout.moe_layers[slot]} has {ids[row, token, slot].tolist()}: "
-            f"ids must be 0 to {layout.num_experts - 1}"
+            f"ids must be 0 to {layout.num_experts - 1}, with none repeated"
         )
     return ids.int()
 

@@ -141,7 +141,9 @@ class TrainerSession:
         self._publish(WeightsPublished(label=label, path=path))
 
     def checkpoint_due(self, step: int) -> bool:
-        return step % self.config.checkpoint.every == 0 or step == self.config.max_steps
+        """By the config, or because the job is near its time limit. Ranks may differ on the latter: go by rank 0."""
+        scheduled = step % self.config.checkpoint.every == 0 or step == self.config.max_steps
+        return scheduled or self.run_dir.checkpoint_request.exists()
 
     def save_checkpoint(self, step: int, save: Save) -> None:
         """After a crash, `checkpoint_path` is the last directory that `save` wrote."""

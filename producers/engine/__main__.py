@@ -33,7 +33,7 @@ def main(
     gated: bool,
 ) -> None:
     """Serve the model behind vLLM's HTTP API."""
-    inference, roles = config.inference, config.inference.deployment.engine_roles
+    inference, roles = config.inference, [slot.role for slot in config.inference.deployment.slots]
     if rank >= len(roles):
         raise ConfigError(f"--rank {rank}: inference.deployment has {len(roles)} engines, counted from 0")
     role = role or roles[rank]

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import signal
 import socket
 
 import uvicorn
@@ -65,5 +66,8 @@ async def _run(app: App, service: Service, listener: socket.socket) -> None:
     log.info("serving %s on %s:%d", service.model_name, host, port)
     async with service.transfer, asyncio.TaskGroup() as tasks:
         decoding = tasks.create_task(service.scheduler.run())
+        # uvicorn raises the signal again once it has stopped, which would end the process here.
+        signal.signal(signal.SIGTERM, lambda *_: None)
         await uvicorn.Server(settings).serve([listener])
         decoding.cancel()
+    log.info("stopping after %d choices", service.scheduler.finish_reasons.total())

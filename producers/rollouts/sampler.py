@@ -34,7 +34,7 @@ class GroupSampler:
         self._sampling = config.sampling
         self._limit = config.inference.max_model_len or model.max_positions or 1 << 62
         # Under prefill/decode the first choice to read the prompt's KV releases it.
-        self._most_shared = 1 if config.inference.deployment.type == "disaggregated" else config.inference.max_num_seqs
+        self._most_shared = 1 if config.inference.disaggregated else config.inference.max_num_seqs
         self._gathering: dict[tuple[int, ...], _Shared] = {}
         self._tasks: list[asyncio.Task[list[Completion]]] = []
 

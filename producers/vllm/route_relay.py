@@ -88,9 +88,10 @@ class _Joiner:
         head = self._head
         if head is None or tail is None or head.shape[1:] != tail.shape[1:]:
             return None
-        if len(tail) == wanted:
+        if len(tail) == wanted and len(head) == self._prompt_rows_wanted:
             tail = tail[len(head) :]  # Decode sent rows for the prompt too, which it never ran.
-        return encode_npy(np.concatenate([head, tail])) if len(head) + len(tail) == wanted else None
+        fits = len(head) + len(tail) == wanted and len(head) >= self._prompt_rows_wanted - 1
+        return encode_npy(np.concatenate([head, tail])) if fits else None
 
 
 def _read_rows(text: object) -> np.ndarray | None:

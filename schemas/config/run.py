@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, Validati
 from schemas.config.inference import InferenceConfig
 from schemas.config.rollouts import EnvConfig, RolloutsConfig, SamplingConfig
 from schemas.config.section import CodeName, InputPath, Section, locate
+from schemas.config.slurm import SlurmConfig
 from schemas.config.supervisor import SupervisorConfig
 from schemas.config.trainer import CheckpointConfig, TrainerConfig
 
@@ -37,6 +38,16 @@ class ModelConfig(Section):
     def source(self) -> str:
         """What to hand to `from_pretrained`."""
         return str(files("schemas") / "tiny_moe") if self.name == TINY_MODEL else self.name
+
+    @property
+    def directory(self) -> str:
+        """Where its files are, once it has been downloaded."""
+        if Path(self.source).exists():
+            return self.source
+        from huggingface_hub import try_to_load_from_cache  # A local model does not pay for this import.
+
+        cached = try_to_load_from_cache(self.name, "config.json")
+        return str(Path(cached).parent) if isinstance(cached, str) else self.name
 
 
 class BusConfig(Section):
@@ -100,6 +111,25 @@ class RunConfig(Section):
     inference: InferenceConfig = Field(default_factory=InferenceConfig)
     bus: BusConfig = Field(default_factory=BusConfig)
     supervisor: SupervisorConfig = Field(default_factory=SupervisorConfig)
+    slurm: SlurmConfig = Field(default_factory=SlurmConfig)
+
+    @property
+    def with_routes(self) -> bool:
+        """Whether rollouts are to carry their routed experts, if the model has any."""
+        return self.inference.can_return_routes and self.inference.return_routed_experts is not False
+
+    @model_validator(mode="after")
+    def _replay_has_its_routes(self) -> Self:
+        if not self.inference.can_return_routes and (
+            self.trainer.replay_routes or self.inference.return_routed_experts
+        ):
+            raise ValueError(
+                "llm-d cannot return routed experts under prefill/decode; use vllm-router, "
+                "or set trainer.replay_routes = false and leave inference.return_routed_experts unset"
+            )
+        if self.trainer.replay_routes and not self.with_routes:
+            raise ValueError("trainer.replay_routes needs routes, and inference.return_routed_experts is false")
+        return self
 
     @model_validator(mode="after")
     def _a_step_fits_in_its_manifest(self) -> Self:

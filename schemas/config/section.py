@@ -1,13 +1,20 @@
 """What every config section shares: frozen, strict about keys, and aware of where its file lives."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo
 
 
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+def refuse_moved(table: Any, section: str, moved: dict[str, str]) -> Any:
+    """For keys that people look for in `section`, name the one to use."""
+    for key in moved.keys() & table.keys() if isinstance(table, dict) else ():
+        raise ValueError(f"there is no {section}.{key}; set {moved[key]}")
+    return table
 
 
 def locate(name: str | Path, info: ValidationInfo) -> Path | None:
@@ -32,6 +39,14 @@ def _anchor_code(name: str, info: ValidationInfo) -> str:
     return name
 
 
+def _anchor_program(name: str, info: ValidationInfo) -> str:
+    """Links are kept, since a virtual environment's interpreter is one."""
+    path = Path(name)
+    return str(_anchor(path.parent, info) / path.name) if "/" in name else name
+
+
+Program = Annotated[str, AfterValidator(_anchor_program)]
+"""A path, or a name on `PATH`."""
 InputPath = Annotated[Path, AfterValidator(_anchor)]
 CodeName = Annotated[str, AfterValidator(_anchor_code)]
 """A built-in's name, `module:name` or `path/to/file.py:name`."""

@@ -11,6 +11,8 @@ from urllib.parse import urlsplit
 
 import psutil
 
+from bus.recording import Recording
+from schemas.run_dir import RunDir
 from tests.waiting import wait_until
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -33,6 +35,10 @@ def read_metrics(out):
     path = out / "metrics.jsonl"
     lines = path.read_text().splitlines(keepends=True) if path.exists() else []
     return [json.loads(line) for line in lines if line.endswith("\n")]
+
+
+def recorded(run, kind):
+    return [record.event for _, record in Recording(RunDir(run.out)).history() if isinstance(record.event, kind)]
 
 
 class Launch:

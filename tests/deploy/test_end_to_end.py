@@ -4,19 +4,17 @@ import json
 from pathlib import Path
 from statistics import mean
 
+import httpx
+import pytest
 from safetensors.numpy import load_file
 
-from bus.recording import Recording
+from schemas.config.run import demo_config_path
 from schemas.events import EnginesReported, GroupFinished, StepCommitted
-from schemas.run_dir import RunDir
-from tests.deploy.launching import EXAMPLES, FREE_PORTS, alive
+from tests.deploy.launching import EXAMPLES, FREE_PORTS, Launch, alive, recorded
+from tests.producers.engine.client import request_body
 
 METRICS = {"step", "reward_mean", "loss", "grad_norm", "mismatch_kl", "route_disagreement", "policy_lag", "tokens"}
 ONE_ENGINE = "inference.deployment.engines_per_node=1"
-
-
-def recorded(run, kind):
-    return [record.event for _, record in Recording(RunDir(run.out)).history() if isinstance(record.event, kind)]
 
 
 def test_the_demo_learns_and_ends_on_its_last_weights_with_no_process_left(launch):
@@ -67,3 +65,40 @@ def test_the_multi_turn_example_trains_on_whole_conversations_under_prefill_and_
     assert max(line["mismatch_kl"] for line in run.metrics) < 1e-8
     assert max(line["route_disagreement"] for line in run.metrics) < 1e-3
     assert {len(rollout.samples) for group in recorded(run, GroupFinished) for rollout in group.rollouts} == {1}
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    """`rollbus inference`, as a user would start it."""
+    run = Launch(tmp_path_factory.mktemp("served") / "run", *FREE_PORTS, command=("inference", demo_config_path()))
+    try:
+        yield run.wait_until_up()
+    finally:
+        run.process.terminate()
+        assert run.wait() == 0
+
+
+def test_the_one_url_serves_generation_and_no_admin_route(served):
+    chat = {"messages": [{"role": "user", "content": "12"}], "max_tokens": 2}
+    with httpx.Client(base_url=served.processes["router"]["url"], trust_env=False, timeout=60) as client:
+        assert client.get("/v1/models").json()["data"][0]["id"] == "rollbus:tiny-moe"
+        assert client.post("/v1/chat/completions", json=chat).json()["choices"]
+        assert client.post("/inference/v1/generate", json=request_body([1, 2])).json()["choices"][0]["routed_experts"]
+        for path in "/pause", "/collective_rpc":
+            assert client.post(path, json={"method": "reload_weights"}).status_code == 401
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+@pytest.mark.parametrize("steps", [1, 2, 3])
+def test_a_short_run_on_engines_that_the_user_started_ends_with_no_process_left(launch, served, steps, lag):
+    urls = {name: entry["url"] for name, entry in served.processes.items()}
+    external = {"url": urls.pop("router"), "engines": list(urls.values()), "credential_file": served.out / "credential"}
+    settings = [f"inference.external.{key}={value}" for key, value in external.items()]
+    run = launch(f"max_steps={steps}", f"packer.max_policy_lag={lag}", *settings).wait_until_up()
+    processes = run.descendants()
+
+    assert run.wait() == 0, run.output
+    assert not any(map(alive, processes))
+    assert [line["step"] for line in run.metrics] == list(range(1, steps + 1))
+    assert run.metrics[0]["mismatch_kl"] < 1e-8  # The engines had another run's weights before.
+    assert not list((run.out / "logs").glob("engine-*"))

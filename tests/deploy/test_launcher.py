@@ -181,3 +181,25 @@ def test_a_terminal_gets_a_live_panel_and_its_cursor_back(launch):
     assert run.wait() == 130
     assert b"step 3/3  reward 0.500" in screen
     assert screen.rindex(b"\x1b[?25h") > screen.rindex(b"\x1b[?25l")
+
+
+def test_the_engines_go_when_the_router_has_died_for_good(launch):
+    run = launch(*FREE_PORTS, "supervisor.max_restarts=0", command=INFERENCE).wait_until_up()
+    descendants = run.descendants()
+
+    psutil.Process(run.processes["router"]["pid"]).kill()
+
+    assert run.wait() == 137
+    assert "error: router was ended by signal 9" in run.output
+    assert not any(map(alive, descendants))
+
+
+def test_a_data_parallel_group_is_replaced_whole_and_its_neighbour_is_not(launch):
+    shape = ["engine=vllm", "parallel.data=2", "deployment.engines_per_node=4"]
+    run = launch(*FREE_PORTS, *(f"inference.{each}" for each in shape), command=INFERENCE).wait_until_up()
+    before = [psutil.Process(run.processes[f"engine-{rank}"]["pid"]) for rank in range(4)]
+
+    before[1].kill()
+
+    run.wait_until(lambda: run.output.count("; restart") == 2 and len(run.processes) == 5, "the new group")
+    assert list(map(alive, before)) == [False, False, True, True]

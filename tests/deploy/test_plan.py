@@ -4,8 +4,9 @@ import pytest
 
 from deploy.failures import RestartBudget
 from deploy.placement import Node
-from deploy.plan import STOP_ORDER, plan
-from deploy.this_machine import place_on, share_gpus
+from deploy.plan import plan
+from deploy.process_spec import STOP_ORDER
+from deploy.this_machine import place_on
 from router.ports import PortClaims
 from schemas.config.loading import load_config
 from schemas.config.run import demo_config_path
@@ -17,7 +18,7 @@ from schemas.run_dir import RunDir
 def planned(out, *overrides, cores=2, gpus=(), training=True):
     config = load_config(demo_config_path(), ["inference.server.port=0", "inference.backend_port=0", *overrides])
     with PortClaims() as ports:
-        placement = place_on(Node("here", cores, gpus), config, ports, training=training)
+        placement = place_on(Node("here", cores, gpus), config, ports, "train" if training else "serve")
     return {spec.name: spec for spec in plan(config, RunDir(out), placement, scratch=Path("scratch"))}
 
 
@@ -57,10 +58,18 @@ def test_cores_and_gpus_are_split_between_engines_and_ranks(tmp_path):
     assert specs["trainer"].probe.names == ("trainer-rank0", "trainer-rank1")
 
 
-def test_engines_may_share_a_gpu_and_ranks_may_not():
-    assert share_gpus(("0",), engines=2, ranks=1) == ([("0",), ("0",)], ("0",))
+def test_engines_may_share_a_gpu_and_ranks_may_not(tmp_path):
+    specs = planned(tmp_path, gpus=("0",))
+
+    assert {specs[name].env["CUDA_VISIBLE_DEVICES"] for name in ("engine-0", "engine-1", "trainer")} == {"0"}
     with pytest.raises(ConfigError, match="needs 2 GPUs"):
-        share_gpus(("0",), engines=1, ranks=2)
+        planned(tmp_path, "trainer.ranks=2", gpus=("0",))
+
+
+@pytest.mark.parametrize("shape", [["type=multi_node"], ["type=disaggregated", "replicas=2"]])
+def test_several_nodes_need_slurm(tmp_path, shape):
+    with pytest.raises(ConfigError, match="rollbus submit"):
+        planned(tmp_path, *(f"inference.deployment.{each}" for each in shape))
 
 
 def test_a_restart_is_forgiven_once_it_leaves_the_window():

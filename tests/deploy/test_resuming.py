@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from deploy.preflight import preflight
-from deploy.resuming import write_identity
+from deploy.resuming import adopt
 from schemas.config.loading import load_config
 from schemas.config.run import TINY_MODEL, ModelConfig, demo_config_path
 from schemas.errors import RunError
@@ -20,10 +20,9 @@ def resume(tmp_path, run_dir):
 
     def resume(*overrides, inputs=model):
         settings = [f"model.name={inputs}", f"env.file.tasks={inputs}/tasks.jsonl", *overrides]
-        return preflight(load_config(demo_config_path(), settings), run_dir, training=True)
+        return preflight(load_config(demo_config_path(), settings), run_dir, "train")
 
-    assert run_dir.namespace
-    write_identity(run_dir, resume())
+    adopt(run_dir, load_config(demo_config_path()), resume())
     run_dir.recording.mkdir()
     return resume
 

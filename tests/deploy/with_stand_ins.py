@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from deploy import cli, launcher, plan
+from deploy import cli, node, plan
 
 
 def stand_in(spec):
@@ -16,5 +16,5 @@ def stand_in(spec):
     return spec
 
 
-launcher.plan = lambda *args, **options: [stand_in(spec) for spec in plan.plan(*args, **options)]
+node.plan = lambda *args, **options: [stand_in(spec) for spec in plan.plan(*args, **options)]
 cli.main()

@@ -51,12 +51,27 @@ def test_a_free_port_needs_a_launcher(tmp_path, key):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("server.port=8101", "also an engine's port"),
+        ("server.port=8101", "overlap at port 8101"),
         ("backend_port=65535", "past port 65535"),
         ("router=None", "serves one engine"),
-        ("deployment.prefill_engines=2", 'need type = "disaggregated"'),
+        ("deployment.prefill_engines=2", 'needs type = "disaggregated"'),
+        ("deployment.nodes=3", 'needs type = "multi_node"'),
+        ("deployment.router=None", "there is no inference.deployment.router; set inference.router"),
+        ("deployment.router.policy=random", "set inference.router"),
+        ("deployment.backend_port=1", "set inference.backend_port"),
+        ("router.port=1", "there is no inference.router.port; set inference.server.port"),
+        ("router.type=nginx", '"vllm-router" or "llm-d"'),
+        ("router=llm-d", "llm-d needs SLURM and several"),
+        ("router=None deployment.type=multi_node deployment.engines_per_node=1", "needs a router"),
+        ("router=None deployment.type=disaggregated", "needs a router"),
+        ("router=llm-d deployment.type=disaggregated", "llm-d cannot return routed experts"),
+        ("router.type=llm-d router.sidecar_port=8100 deployment.type=disaggregated", "overlap at port 8100"),
+        ("router.type=llm-d router.scorers.best=1 deployment.type=multi_node", "inference.router.scorers.best"),
+        ("parallel.tensor=2", 'parallel needs engine = "vllm"'),
+        ("engine=vllm parallel.data=3", "does not divide the 2 engines"),
+        ("return_routed_experts=false", "trainer.replay_routes needs routes"),
     ],
 )
 def test_a_shape_that_cannot_work_is_refused(override, message):
     with pytest.raises(ConfigError, match=message):
-        config(override)
+        config(*override.split())

@@ -11,9 +11,10 @@ from router.generate import BadReply, GenerateClient, Request, RequestRefused, S
 from router.ports import PortClaims
 from router.readiness import await_generation
 from router.vllm_router import ROUTER_ENV, router_command
-from schemas.config.inference import VllmRouterConfig
-from schemas.errors import EngineError, RunError
+from schemas.config.routers import VllmRouterConfig
+from schemas.errors import EngineError, RoutingError, RunError
 from schemas.live import EngineAddress
+from schemas.routed_experts import encode_npy
 from tests.producers.rollouts.scripted_engine import EOS, LAYOUT, at_once, label, routes, serving
 from tests.waiting import eventually
 
@@ -162,3 +163,10 @@ async def test_an_engine_that_refuses_everything_does_not_draw_every_group(route
 
     assert len(serves.requests) == 10
     assert len(refusing.requests) <= 11
+
+
+async def test_an_engine_that_ignores_a_start_of_one_shifts_no_row(engine, client):
+    engine.script = [{"routed_experts": encode_npy(routes(0, 4))}]
+
+    with pytest.raises(RoutingError, match="token 1 was asked for"):
+        await client.generate(Request([3, 4], 8, 1.0, routes_from=1), Session("s"))

@@ -301,3 +301,12 @@ def test_compiled_blocks_share_one_graph_for_all_layers_and_routes(two_batches):
 
     assert len(graphs) == 1
     torch.testing.assert_close(gradients(model), expected)
+
+
+def test_a_repeated_expert_is_refused_with_its_place():
+    model = tiny_model("qwen3_moe")
+    routes = random_routes(model, 1, 5)
+    routes[0, 3, 1] = 0
+
+    with pytest.raises(RoutingError, match=r"token 3, layer 1 has \[0, 0\]"), replay_routes(model, routes):
+        pass

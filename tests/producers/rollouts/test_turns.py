@@ -3,13 +3,14 @@
 import asyncio
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 from schemas.config.run import TINY_MODEL, ModelConfig
-from schemas.routed_experts import MoeLayout
+from schemas.routed_experts import MoeLayout, encode_npy
 from tests.producers.rollouts.scripted_engine import EOS, label, routes
 from tests.waiting import eventually
 
@@ -135,3 +136,23 @@ async def test_a_hundred_turns_cost_what_their_tokens_cost(engine, play, streams
     assert event.payload.on_bus
     assert event.payload.size == 29_999 * 48 * 8 + 30_000 * 8
     assert_array_equal(sample.routes, routes(0, 29_999, layout=layout))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+async def test_turns_that_come_in_different_widths_keep_their_ids(engine, play, order):
+    layout = MoeLayout(num_layers=1, moe_layers=(0,), num_experts=512, top_k=2)
+    turns = [np.array([3, 200], np.uint8), np.array([300, 511], np.uint16)][::order]
+
+    def reply_with(ids, body):
+        rows = len(body["token_ids"]) + 2 - body["sampling_params"]["routed_experts_prompt_start"]
+        return {"routed_experts": encode_npy(np.tile(ids, (rows, 1, 1)))}
+
+    async def rollout(task, chat):
+        await chat.send("1")
+        await chat.send("2")
+        return 0
+
+    engine.script = [partial(reply_with, ids) for ids in turns]
+    _, [sample] = await play(rollout, layout=layout)
+
+    assert sample.routes[[0, -1], 0].tolist() == [ids.tolist() for ids in turns]

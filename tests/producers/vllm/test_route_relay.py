@@ -16,7 +16,7 @@ from router.generate import GenerateClient, Request, Session
 from router.ports import PortClaims
 from router.readiness import await_generation
 from router.vllm_router import ROUTER_ENV, router_command
-from schemas.config.inference import VllmRouterConfig
+from schemas.config.routers import VllmRouterConfig
 from schemas.errors import RoutingError
 from schemas.live import EngineAddress
 from schemas.routed_experts import decode_response, encode_npy
@@ -151,5 +151,6 @@ async def test_decodes_rows_for_a_prompt_that_it_never_ran_are_never_used(junk):
     joined = await through_a_decoder_that_sends(from_decode, {"prompt_routed_experts": encode_npy(real[:4])})
 
     np.testing.assert_array_equal(joined, real)
-    with pytest.raises(RoutingError, match="no routed experts"):
-        await through_a_decoder_that_sends(from_decode, {})
+    for transfer in [{}, *({"prompt_routed_experts": encode_npy(real[:rows])} for rows in (0, 2, 3))]:
+        with pytest.raises(RoutingError, match="no routed experts"):
+            await through_a_decoder_that_sends(from_decode, transfer)

@@ -1,0 +1,38 @@
+"""SLURM's own commands."""
+
+import socket
+import subprocess
+from pathlib import Path
+
+from schemas.errors import RunError
+
+_TIMEOUT_S = 120
+
+
+def slurm(*command: str) -> str:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_TIMEOUT_S)
+    except FileNotFoundError:
+        raise RunError(f"{command[0]} is not on PATH; run this on a SLURM cluster, or add --dry-run") from None
+    except subprocess.TimeoutExpired:
+        raise RunError(f"waited {_TIMEOUT_S} s for {command[0]}") from None
+    if done.returncode:
+        raise RunError(f"{command[0]} failed: {' '.join(done.stderr.split())}")
+    return done.stdout
+
+
+def queued_job(script: Path) -> str | None:
+    """The id of a job of this script that is waiting or running."""
+    jobs = (line.partition(" ") for line in slurm("squeue", "--noheader", "--me", "--format=%i %o").splitlines())
+    return next((job for job, _, command in jobs if command == str(script)), None)
+
+
+def node_addresses(nodelist: str) -> dict[str, str]:
+    """The job's nodes in order, each with the IPv4 address that SLURM reaches it at."""
+    names = slurm("scontrol", "show", "hostnames", nodelist).split()
+    rows = slurm("sinfo", "--all", "--noheader", "--Node", f"--nodes={nodelist}", "--format=%N %o").splitlines()
+    addresses = dict(row.split() for row in rows)
+    try:
+        return {name: socket.gethostbyname(addresses[name]) for name in names}
+    except (OSError, KeyError) as error:
+        raise RunError(f"cannot find the address of every node of {nodelist}: {error}") from None

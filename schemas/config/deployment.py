@@ -1,0 +1,67 @@
+"""Config of a deployment's shape: how many engines there are, in which roles, on which nodes."""
+
+from typing import Any, Literal, NamedTuple, Self
+
+from pydantic import PositiveInt, model_validator
+
+from schemas.config.section import Section, refuse_moved
+from schemas.live import EngineRole
+
+
+class EngineSlot(NamedTuple):
+    role: EngineRole
+    node: int
+    """Among the inference nodes. Each replica has its prefill nodes, and then its decode nodes."""
+
+
+class DeploymentConfig(Section):
+    type: Literal["single_node", "multi_node", "disaggregated"] = "single_node"
+    """The shape of the deployment. `disaggregated` runs prompts and completions on separate engines."""
+    engines_per_node: PositiveInt = 1
+    """For `single_node` and `multi_node`: engines on each node."""
+    nodes: PositiveInt = 2
+    """For `multi_node`: nodes with engines."""
+    replicas: PositiveInt = 1
+    """For `disaggregated`: copies of the prefill and decode nodes, all behind the one router."""
+    prefill_nodes: PositiveInt = 1
+    """For `disaggregated`: nodes that run prompts, in each replica."""
+    decode_nodes: PositiveInt = 1
+    """For `disaggregated`: nodes that sample completions, in each replica."""
+    prefill_engines: PositiveInt = 1
+    """For `disaggregated`: engines on each prefill node."""
+    decode_engines: PositiveInt = 1
+    """For `disaggregated`: engines on each decode node."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _the_router_is_the_same_for_every_shape(cls, table: Any) -> Any:
+        moved = {"router": "inference.router", "backend_port": "inference.backend_port"}
+        return refuse_moved(table, "inference.deployment", moved)
+
+    @model_validator(mode="after")
+    def _keys_belong_to_the_shape(self) -> Self:
+        for key in self.model_dump(exclude_defaults=True, exclude={"type", "engines_per_node"}):
+            if self.type != (shape := "multi_node" if key == "nodes" else "disaggregated"):
+                raise ValueError(f'{key} needs type = "{shape}"')
+        return self
+
+    @property
+    def slots(self) -> list[EngineSlot]:
+        """Every engine, by rank."""
+        nodes: list[tuple[EngineRole, int]]
+        if self.type == "disaggregated":
+            nodes = [("prefill", self.prefill_engines)] * self.prefill_nodes
+            nodes += [("decode", self.decode_engines)] * self.decode_nodes
+            nodes *= self.replicas
+        else:
+            nodes = [("both", self.engines_per_node)] * (self.nodes if self.type == "multi_node" else 1)
+        return [EngineSlot(role, node) for node, (role, engines) in enumerate(nodes) for _ in range(engines)]
+
+    @property
+    def node_count(self) -> int:
+        return self.slots[-1].node + 1
+
+    @property
+    def fits_one_machine(self) -> bool:
+        """A single prefill node and a single decode node may be the same machine."""
+        return self.node_count <= (2 if self.type == "disaggregated" else 1)

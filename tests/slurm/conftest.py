@@ -1,0 +1,101 @@
+"""A real SLURM of four nodes on loopback. `make test-slurm` installs it."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.deploy.launching import read_metrics
+from tests.waiting import wait_until
+
+SANDBOX = Path(__file__).with_name("slurm-sandbox")
+
+
+def output_of(*command):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    if os.geteuid() != 0:
+        pytest.skip("the SLURM sandbox needs root")
+    if subprocess.run(["unshare", "--uts", "true"]).returncode:
+        pytest.skip("the SLURM sandbox needs `unshare --uts`, which this container forbids")
+    assert shutil.which("slurmctld"), "SLURM is not installed; run `make test-slurm`"
+    with tempfile.TemporaryDirectory(dir="/tmp") as directory, pytest.MonkeyPatch.context() as patch:  # A short path.
+        patch.setenv("SLURM_CONF", shlex.split(output_of(SANDBOX, "up", directory, "4"))[1].partition("=")[2])
+        try:
+            yield
+        finally:
+            output_of(SANDBOX, "down", directory)
+
+
+class Job:
+    def __init__(self, out, config, *arguments):
+        self.out = out
+        self.command = [sys.executable, "-m", "deploy", "submit", config, "--out", out, *arguments]
+        self.id = output_of(*self.command, "--set=slurm.partition=sandbox").split()[-1]
+
+    @property
+    def log(self):
+        path = self.out / "logs" / "slurm.log"
+        return path.read_text() if path.exists() else ""
+
+    @property
+    def metrics(self):
+        return read_metrics(self.out)
+
+    def field(self, name):
+        return re.search(rf"\b{name}=(\S+)", output_of("scontrol", "--oneliner", "show", "job", self.id))[1]
+
+    def has_ended(self):
+        return self.id not in output_of("squeue", "--noheader", "--format=%i").split()
+
+    def wait_until(self, condition, what):
+        wait_until(lambda: condition() or self.has_ended(), 300, what)
+        assert not self.has_ended(), self.log
+
+    def wait(self):
+        wait_until(self.has_ended, 400, "the job to end")
+        return self.field("ExitCode")
+
+    def survivors(self):
+        """Every process that the job started has its id in its environment."""
+        return [
+            process.info["cmdline"]
+            for process in psutil.process_iter(["environ", "cmdline"])
+            if (environ := process.info["environ"] or {}).get("SLURM_JOB_ID") == self.id
+            and environ.get("SLURM_CONF") == os.environ["SLURM_CONF"]
+        ]
+
+
+@pytest.fixture
+def submit(cluster, tmp_path):
+    jobs = []
+
+    def submit(config, *overrides, flags=(), out="run"):
+        settings = ["slurm.setup=['export OMP_NUM_THREADS=1']", *overrides]
+        jobs.append(Job(tmp_path / out, config, *flags, *(f"--set={each}" for each in settings)))
+        return jobs[-1]
+
+    yield submit
+    for job in jobs:
+        subprocess.run(["scancel", "--quiet", job.id])
+        job.wait()
+
+
+@pytest.fixture(scope="session")
+def envoy_bin():
+    """The directory of an environment with Envoy, and with what the test picker needs."""
+    directory = Path(__file__).parents[2] / ".venv-envoy" / "bin"
+    assert (directory / "envoy").exists(), "Envoy is not installed; run `make test-slurm`"
+    return directory
