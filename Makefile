@@ -24,6 +24,13 @@ test-slurm: setup .venv-envoy/.installed
 	@scripts/apt-install slurmctld slurmd slurm-client munge shellcheck
 	$(BIN)/pytest -m slurm tests/slurm
 
+test-vllm: setup .venv-vllm/.installed
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slurm and not chaos' tests/vllm tests/producers/engine/test_contract.py
+
+.venv-vllm/.installed: tests/vllm/install tests/vllm/overrides.txt
+	tests/vllm/install $(PYTHON) .venv-vllm
+	touch $@
+
 .venv-envoy/.installed: tests/slurm/requirements-envoy.txt
 	$(PYTHON) -m venv .venv-envoy
 	.venv-envoy/bin/pip install --quiet --no-compile --requirement $<

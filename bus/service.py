@@ -118,6 +118,15 @@ class Service:
                 await self.changed()
         return value
 
+    async def until_ready(self, condition: Callable[[], T | None], what: str) -> T:
+        """`until`, for a part of the run that is starting. Raises `RunError` if that takes too long."""
+        timeout_s = self.config.supervisor.startup_timeout_s
+        try:
+            return await asyncio.wait_for(self.until(condition, what), timeout_s)
+        except TimeoutError:
+            problems = "".join(f"; {engine.problem}" for engine in self.ledger.engines[:4] if engine.problem)
+            raise RunError(f"waited {timeout_s:g} s (supervisor.startup_timeout_s) for {what}{problems}") from None
+
     async def reach(self, sequence: int) -> None:
         await self.until(lambda: self.ledger.sequence >= sequence)
 

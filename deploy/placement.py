@@ -69,14 +69,11 @@ class TrainingPlace:
     """Everything that a run has beyond its router and engines."""
 
     trainers: tuple[TrainerPlace, ...]
+    """The services share the node of the first."""
     broker: Listener | None
     """None when `bus.url` names a server."""
     rendezvous: Listener | None
     """Where torchrun's ranks meet. None for a single rank."""
-
-    @property
-    def services_node(self) -> Node:
-        return self.trainers[0].node
 
     @property
     def bus_url(self) -> str | None:

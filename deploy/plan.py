@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from deploy.nats_server import nats_command
-from deploy.placement import EnginePlace, Listener, Node, Placement, TrainingPlace
+from deploy.placement import EnginePlace, Listener, Node, Placement, TrainerPlace, TrainingPlace
 from deploy.plan_router import plan_router
 from deploy.probes import HeartbeatProbe, HttpProbe, NatsProbe, Probe
 from deploy.process_spec import Lifetime, ProcessSpec
@@ -21,7 +21,7 @@ def plan(config: RunConfig, run_dir: RunDir, placement: Placement, *, scratch: P
         broker = [_broker(training.broker, training.bus_url, scratch)] if training.broker else []
         after = {spec.name: spec.probe for spec in broker}
         specs += [*broker, *_trainers(config, run_dir, placement, training, after)]
-        specs += _services(config, run_dir, training.services_node, after, generates=placement.purpose == "train")
+        specs += _services(config, run_dir, training.trainers[0], after, generates=placement.purpose == "train")
     return specs
 
 
@@ -92,7 +92,7 @@ def _trainers(
 
 
 def _services(
-    config: RunConfig, run_dir: RunDir, node: Node, after: Mapping[str, Probe], *, generates: bool
+    config: RunConfig, run_dir: RunDir, beside: TrainerPlace, after: Mapping[str, Probe], *, generates: bool
 ) -> Iterator[ProcessSpec]:
     services = [(role, role, f"consumers.{role}") for role in ("recorder", "monitor")]
     services += [(f"packer-{index}", "packer", "consumers.packer") for index in range(config.packer.processes)]
@@ -105,12 +105,13 @@ def _services(
         yield ProcessSpec(
             name=name,
             role=role,
-            node=node.name,
+            node=beside.node.name,
             command=[sys.executable, *_module(module, run_dir), "--name", name],
             lifetime=Lifetime.DECIDES if role == "recorder" else Lifetime.FOLLOWS,
             probe=HeartbeatProbe((name,)),
             after=after,
-            env=_env(),
+            # The admin broadcasts weights from a GPU that no engine has.
+            env=_env(beside.gpus[:1] if role == "engine_admin" and config.inference.weight_transfer == "nccl" else ()),
             default_env={"OMP_NUM_THREADS": "1"},
         )
 

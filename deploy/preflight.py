@@ -1,6 +1,7 @@
 """Finding what would stop a run, before anything is started or written. Ports are checked as they are claimed."""
 
 import asyncio
+from importlib.util import find_spec
 
 from bus.connection import check_server
 from consumers.packer.advantages import load_advantage
@@ -11,6 +12,7 @@ from deploy.placement import Purpose
 from deploy.placing import starts_engines
 from deploy.resuming import Identity, check_identity, check_same_model, identify
 from producers.envs.mixture import Mixture, load_mixture
+from producers.vllm.command import users_arguments
 from router.endpoints import admin_credential
 from schemas.config.routers import LlmdConfig
 from schemas.config.run import RunConfig
@@ -25,6 +27,8 @@ def check_inputs(config: RunConfig, run_dir: RunDir, purpose: Purpose) -> Mixtur
         raise RunError(f"{run_dir.path} holds a training run; give inference another --out")
     if purpose == "serve" and config.inference.external:
         raise ConfigError("inference.external names engines that run already, so there is nothing to serve")
+    for role in {slot.role for slot in config.inference.deployment.slots}:
+        users_arguments(config, role)
     if purpose != "train":
         return None
     load_advantage(config.packer.advantage)
@@ -57,8 +61,17 @@ def preflight(config: RunConfig, run_dir: RunDir, purpose: Purpose) -> Identity:
 def _check_programs(config: RunConfig, purpose: Purpose) -> None:
     if purpose != "serve" and not config.bus.url:
         find_nats_server()
+    if config.inference.engine == "vllm" and starts_engines(config, purpose):
+        _find_vllm(config.inference.vllm.python)
     router = config.inference.router
     if isinstance(router, LlmdConfig) and starts_engines(config, purpose):
         for key in ("envoy", "epp", "sidecar")[: 2 + config.inference.disaggregated]:
             if not find_program(getattr(router, key)):
                 raise ConfigError(f"inference.router.{key}: there is no program {getattr(router, key)}")
+
+
+def _find_vllm(python: str | None) -> None:
+    if python and not find_program(python):
+        raise ConfigError(f"inference.vllm.python: there is no program {python}")
+    if not python and not find_spec("vllm"):
+        raise ConfigError("vLLM is not installed: install rollbus's `vllm` extra, or set inference.vllm.python")

@@ -5,11 +5,12 @@ from typing import Any, Literal, Self
 
 import httpx
 
-from schemas.errors import EngineError
+from schemas.errors import KNOWN_VLLM, EngineError, RunError
 from schemas.live import EngineAddress
 
 PauseMode = Literal["keep", "wait", "abort"]
 _LOOK_TIMEOUT_S = 10
+_FOR_GOOD = {401, 403, 404, 405}
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class AdminClient:
         await self._http.aclose()
 
     async def status(self) -> EngineStatus:
-        """Raises `EngineError` if the engine is away or unhealthy."""
+        """Like every call, raises `EngineError` if the engine is away or fails, and `RunError` if it never could."""
         await self._call("GET", "/health", timeout=_LOOK_TIMEOUT_S)
         return EngineStatus(str(await self._field("/weight_info", "weight_version")), await self.is_paused())
 
@@ -56,6 +57,10 @@ class AdminClient:
     async def set_label(self, label: str) -> None:
         await self._call("POST", "/update_weight_version", json={"new_version": label})
 
+    async def transfer(self, path: str, body: object) -> None:
+        """One of the calls of vLLM's weight transfer."""
+        await self._call("POST", path, json=body)
+
     async def _field(self, path: str, name: str) -> object:
         response = await self._call("GET", path, timeout=_LOOK_TIMEOUT_S)
         try:
@@ -70,5 +75,8 @@ class AdminClient:
         except httpx.HTTPError as error:
             raise EngineError(f"{engine} did not answer {path}: {str(error) or type(error).__name__}") from None
         if response.status_code != 200:
-            raise EngineError(f"{engine} answered {path} with {response.status_code}: {response.text[:500]}")
+            refusal = f"{engine} answered {path} with {response.status_code}: {response.text[:500]}"
+            if response.status_code in _FOR_GOOD and path != "/health":
+                raise RunError(f"{refusal}. {KNOWN_VLLM}")
+            raise EngineError(refusal)
         return response

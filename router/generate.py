@@ -67,6 +67,7 @@ class Session:
         self.ids = [f"{name}-0"]
         """Every id that the router has known it by."""
         self.last_error: str | None = None
+        self.last_status = 0
 
     @property
     def id(self) -> str:
@@ -141,6 +142,7 @@ class GenerateClient:
             if status == 200:
                 break
             session.last_error = f"{self.url} answered {status}: " * bool(status) + _message(reply)
+            session.last_status = status
             if status and status not in _PASSING:
                 raise RequestRefused(session.last_error)
             session.move(session_id)

@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager
 import httpx
 
 from router.generate import BadReply, GenerateClient, Request, RequestRefused, Session
-from schemas.errors import EngineError, RoutingError, RunError
+from schemas.errors import KNOWN_VLLM, EngineError, RoutingError, RunError
 
 
 async def await_generation(
@@ -37,8 +37,8 @@ async def answers_a_request(url: str) -> bool:
 async def _generates(client: GenerateClient, session: Session) -> bool:
     try:
         (completion,) = await client.generate(Request([0, 1], max_tokens=2, temperature=1.0), session)
-    except RequestRefused:
-        return False  # A router that is starting may answer 404.
-    except (BadReply, RoutingError) as error:
-        raise RunError(f"the engines behind {client.url} cannot be trained with: {error}") from None
+    except (RequestRefused, BadReply, RoutingError) as error:
+        if isinstance(error, RequestRefused) and session.last_status == httpx.codes.NOT_FOUND:
+            return False  # From a router that is starting.
+        raise RunError(f"the engines behind {client.url} cannot be trained with: {error}. {KNOWN_VLLM}") from None
     return bool(completion.tokens)

@@ -1,5 +1,7 @@
 """The errors that rollbus raises on purpose. Their messages are written for the user and shown without a traceback."""
 
+KNOWN_VLLM = "rollbus is written against vLLM 0.35; docs/engines.md lists what an engine must provide."
+
 
 class RollbusError(Exception):
     """The base of every error below."""

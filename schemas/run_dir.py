@@ -24,6 +24,7 @@ class RunDir:
         self.weights = self.path / "weights"
         self.checkpoints = self.path / "checkpoints"
         self.processes = self.path / "processes.json"
+        self.credential_file = self.path / "credential"
         self.live = self.path / "live"
         """Locks, heartbeats and addresses. Nothing in it matters once the run's processes have gone."""
         self.checkpoint_request = self.live / "checkpoint-now"
@@ -53,7 +54,7 @@ class RunDir:
     @cached_property
     def credential(self) -> str:
         """What the engines' admin routes, and a broker that rollbus started, demand."""
-        return self._secret(self.path / "credential", 0o600)
+        return self._secret(self.credential_file, 0o600)
 
     def inside(self, relative: str) -> Path:
         """The path that an event names."""

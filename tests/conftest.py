@@ -10,6 +10,7 @@ from schemas.config.loading import load_config
 from schemas.config.run import demo_config_path
 from schemas.run_dir import RunDir
 from tests.broker import Broker
+from tests.deploy.launching import Launch
 
 # Before torch is imported, here or in a child.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -51,3 +52,17 @@ def joined(streams, make_config, run_dir):
             yield service
 
     return joined
+
+
+@pytest.fixture
+def launch(tmp_path):
+    launches = []
+
+    def start(*overrides, out="run", **options):
+        launches.append(Launch(tmp_path / out, *overrides, **options))
+        return launches[-1]
+
+    yield start
+    for each in launches:
+        each.process.kill()
+        each.process.wait()

@@ -9,13 +9,15 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from consumers.engine_admin.transfer import Transfer
 from router.admin import AdminClient, EngineStatus, PauseMode
-from schemas.errors import EngineError
-from schemas.events import EngineState, is_label
+from schemas.errors import EngineError, RunError
+from schemas.events import EngineState, is_label, label_step
 
 logger = logging.getLogger("rollbus.engine_admin")
 _FRESH = "default"
 """vLLM's label until one is set."""
+_FAILED_TRANSFERS = 3
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class _Engine:
     problem: str | None = None
     logged_problem: str | None = None
     paused_s: float = 0
+    read: Weights | None = None
+    """What this admin last had it load from a directory."""
 
     @property
     def label(self) -> str | None:
@@ -46,9 +50,14 @@ class _Engine:
 
 
 class Fleet:
-    def __init__(self, clients: Sequence[AdminClient], pause_mode: PauseMode) -> None:
+    def __init__(self, clients: Sequence[AdminClient], pause_mode: PauseMode, transfer: Transfer | None = None) -> None:
         self._engines = [_Engine(client) for client in clients]
         self._pause_mode = pause_mode
+        self._transfer = transfer
+        self._sent: Weights | None = None
+        self._failed_transfers = 0
+        self._from_directory = False
+        """After a failed transfer, until the engines have loaded."""
 
     def states(self) -> list[EngineState]:
         return [
@@ -64,12 +73,17 @@ class Fleet:
     async def reconcile(self, weights: Weights | None, *, paused: bool) -> None:
         await asyncio.gather(*map(self._look, self._engines))
         stale = [engine for engine in self._engines if weights and engine.status and engine.label != weights.label]
+        transfer = await self._prepare(stale, weights) if weights else None
         began = time.monotonic()
         to_pause = [engine for engine in self._engines if engine in stale or (paused and not engine.paused)]
         await self._in_turn(
             to_pause, "prefill", lambda engine: self._pause(engine, paused, clear_cache=engine in stale)
         )
-        if weights:
+        if weights and transfer and all(engine.status for engine in self._engines):
+            await self._send(transfer, weights)
+        elif weights:
+            if transfer:
+                await transfer.close()
             await self._each(stale, lambda engine: self._load(engine, weights))
         if weights and not paused:
             # An engine that failed above has no status, so it is never resumed.
@@ -77,6 +91,51 @@ class Fleet:
         for engine in stale:
             if engine.status:  # One that keeps failing must not make a new report at every pass.
                 engine.paused_s, engine.logged_problem = round(time.monotonic() - began, 4), None
+
+    async def _prepare(self, stale: list[_Engine], weights: Weights) -> Transfer | None:
+        """The transfer, ready to send, if all engines move together from one label. Otherwise they read the directory.
+
+        So an engine that has restarted ends the session, and is part of the next.
+        """
+        transfer, labels = self._transfer, {engine.label for engine in self._engines}
+        label = labels.pop() if len(labels) == 1 else None
+        if transfer is None or (label and not stale):
+            return None
+        held = [self._sent] if transfer.is_open else [engine.read for engine in self._engines]
+        previous = held[0] if all(each and each.label == label and not each.is_base for each in held) else None
+        follows = previous is not None and label_step(previous.label) < label_step(weights.label)
+        if (
+            self._from_directory
+            or not (label and is_label(label))
+            or weights.is_base
+            or (transfer.needs_a_base and not follows)
+        ):
+            await transfer.close()
+            return None
+        try:
+            await transfer.prepare(weights.source, label_step(weights.label), previous.source if previous else "")
+        except EngineError as error:
+            self._note_failed_transfer(error)
+            return None
+        return transfer
+
+    async def _send(self, transfer: Transfer, weights: Weights) -> None:
+        try:
+            await transfer.send()
+        except EngineError as error:
+            for engine in self._engines:
+                engine.status, engine.problem = None, str(error)
+            self._note_failed_transfer(error)
+            return
+        self._sent, self._failed_transfers = weights, 0
+        await self._each(self._engines, lambda engine: self._label(engine, weights))
+
+    def _note_failed_transfer(self, error: EngineError) -> None:
+        self._failed_transfers += 1
+        if self._failed_transfers >= _FAILED_TRANSFERS:
+            raise RunError(f"{_FAILED_TRANSFERS} weight transfers in a row have failed. The last: {error}")
+        logger.error("%s; the engines will read these weights from their directory", error)
+        self._from_directory = True
 
     async def _look(self, engine: _Engine) -> None:
         try:
@@ -92,6 +151,10 @@ class Fleet:
     async def _load(self, engine: _Engine, weights: Weights) -> None:
         if not (weights.is_base and engine.label == _FRESH):
             await engine.client.reload(weights.source)
+        engine.read, self._from_directory = weights, False
+        await self._label(engine, weights)
+
+    async def _label(self, engine: _Engine, weights: Weights) -> None:
         await engine.client.set_label(weights.label)
         engine.status = EngineStatus(weights.label, paused=True)
 

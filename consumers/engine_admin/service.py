@@ -2,12 +2,15 @@
 
 import asyncio
 import shutil
+import time
 from contextlib import AsyncExitStack, suppress
 
 from bus.service import Service
 from consumers.engine_admin.fleet import Fleet, Weights
+from consumers.engine_admin.transfer import Transfer
 from router.admin import AdminClient
 from router.endpoints import admin_credential, find_addresses
+from schemas.errors import RunError
 from schemas.events import EnginesReported, EngineState, is_label, label_step
 
 _LOOK_EVERY_S = 1.0
@@ -22,7 +25,11 @@ async def administer(service: Service) -> None:
             await stack.enter_async_context(AdminClient(address, credential, config.inference.admin_timeout_s))
             for address in find_addresses(config, run_dir).engines
         ]
-        fleet, reported = Fleet(clients, config.inference.pause_mode), None
+        transfer = None
+        if config.inference.weight_transfer != "filesystem":
+            transfer = Transfer(config.inference, clients, run_dir.live / "patches")
+            stack.push_async_callback(transfer.close)
+        fleet, reported, served_at = Fleet(clients, config.inference.pause_mode, transfer), None, time.monotonic()
         while True:
             seen, weights = ledger.sequence, _wanted_weights(service)
             await fleet.reconcile(weights, paused=ledger.paused)
@@ -32,6 +39,12 @@ async def administer(service: Service) -> None:
                 reported = states
                 if weights:
                     await asyncio.to_thread(_prune_weights, service, weights, states)
+            if not all(state.problem for state in states):
+                served_at = time.monotonic()
+            elif time.monotonic() - served_at > (timeout_s := config.supervisor.startup_timeout_s):
+                raise RunError(
+                    f"waited {timeout_s:g} s (supervisor.startup_timeout_s) for an engine: {states[0].problem}"
+                )
             await _rest(service, seen, weights, states)
 
 

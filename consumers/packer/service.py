@@ -21,7 +21,7 @@ from schemas.payload import Payload, batch_bucket
 
 async def pack(service: Service) -> None:
     packer = _Packer(service)
-    await service.until(lambda: service.ledger.model, "the trainer to announce its model")
+    await service.until_ready(lambda: service.ledger.model, "the trainer to announce its model")
     async with background(packer.build_steps(), packer.commit_steps()):
         await service.until(lambda: service.run_finished)
 

@@ -24,14 +24,14 @@ async def work(service: Service) -> None:
     url = find_addresses(config, service.run_dir).url
     mixture = await asyncio.to_thread(load_mixture, config)
     template = await asyncio.to_thread(Template, config)
-    model = await service.until(lambda: ledger.model, "the trainer to announce its model")
+    deadlines = Deadlines(paused=ledger.paused)
+    service.observers.append(lambda _: deadlines.set_paused(ledger.paused))
+    model = await service.until_ready(lambda: ledger.model, "the trainer to announce its model")
     # At the start, every engine. A worker that joins a run under way does not wait for one that is being restarted.
-    await service.until(
+    await service.until_ready(
         lambda: ledger.engines and (any if ledger.opened else all)(engine.label for engine in ledger.engines),
         "the engine admin to give the engines their weights",
     )
-    deadlines = Deadlines(paused=ledger.paused)
-    service.observers.append(lambda _: deadlines.set_paused(ledger.paused))
     sticky = getattr(config.inference.router, "policy", None) == "sticky_least_loaded"
     unpaused = partial(service.until, lambda: not ledger.paused)
     async with GenerateClient(url, model.layout, unpaused, finish_sessions=sticky) as client:

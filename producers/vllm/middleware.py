@@ -18,6 +18,10 @@ CREDENTIAL_FILE_VARIABLE = "ROLLBUS_CREDENTIAL_FILE"
 """Names the file that holds the run's credential."""
 GATED_VARIABLE = "ROLLBUS_GATED"
 """`0` lets the engine generate before its weights have been labelled, and take any label at any time."""
+STEP_ZERO_VARIABLE = "ROLLBUS_HAS_STEP_ZERO"
+"""`0` says that the model that the engine starts from is not the run's step 0."""
+LOAD_TIMEOUT_VARIABLE = "ROLLBUS_LOAD_TIMEOUT_S"
+"""A load that takes longer has failed. One that hangs in a broadcast would otherwise look healthy for ever."""
 MAX_BODY_BYTES = 256 << 20
 """Of a request that the middleware reads. Under P/D that includes the prompt's routes."""
 
@@ -30,7 +34,7 @@ class EngineMiddleware:
     """A setting that is not given comes from the environment, because vLLM passes nothing but the app."""
 
     def __init__(
-        self, app: App, *, credential: str | None = None, gated: bool | None = None, has_step_zero: bool = True
+        self, app: App, *, credential: str | None = None, gated: bool | None = None, has_step_zero: bool | None = None
     ) -> None:
         self._app = app
         credential = _credential_from_environment() if credential is None else credential
@@ -38,6 +42,8 @@ class EngineMiddleware:
             raise ConfigError("the run's credential is empty, so it would guard nothing")
         self._authorization = f"Bearer {credential}".encode()
         gated = os.environ.get(GATED_VARIABLE) != "0" if gated is None else gated
+        has_step_zero = os.environ.get(STEP_ZERO_VARIABLE) != "0" if has_step_zero is None else has_step_zero
+        self._load_timeout_s = float(os.environ.get(LOAD_TIMEOUT_VARIABLE, "inf"))
         self._gate = WeightGate(gated=gated, has_step_zero=has_step_zero)
         # A label or a resume must not overtake a load whose caller gave up on it.
         self._one_at_a_time = asyncio.Lock()
@@ -82,10 +88,12 @@ class EngineMiddleware:
         async with self._one_at_a_time:
             self._gate.admit(call)
             status = 500
+            overdue = asyncio.get_running_loop().call_later(min(self._load_timeout_s, 1e7), self._gate.note, call, 504)
             try:
                 await self._app(scope, replaying(body, _never), keep)
                 status = reply[0]["status"]
             finally:
+                overdue.cancel()
                 self._gate.note(call, status)
         for message in reply:
             await send(message)

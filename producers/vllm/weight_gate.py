@@ -57,6 +57,8 @@ class WeightGate:
 
     def admit(self, call: AdminCall) -> None:
         """Refuse a call after which tokens would carry the label of other weights than those that sampled them."""
+        # Whoever began the transfer has gone, and left the model half way through a reload.
+        self._load_failed |= self._mid_transfer and call.loads and call.path in (_START, _RPC)
         self.require_sound()
         if self._mid_transfer and call.path in (_RESUME, _LABEL):
             raise HttpError(409, "A weight transfer has started and not finished.")

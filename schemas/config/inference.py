@@ -113,6 +113,8 @@ class InferenceConfig(Section):
         only_vllm = {"parallel", "vllm", "routed_experts_replay_max_blocks", "weight_transfer"}
         if self.engine != "vllm" and (asked := self.model_dump(include=only_vllm, exclude_defaults=True)):
             raise ValueError(f'{min(asked)} needs engine = "vllm"')
+        if self.external and self.weight_transfer != "filesystem":
+            raise ValueError('engines that you started take weight_transfer = "filesystem" alone')
         for role, slots in groupby(slot.role for slot in self.deployment.slots):
             if (count := len(list(slots))) % self.parallel.data:
                 kind = "engines" if role == "both" else f"{role} engines of a replica"

@@ -195,7 +195,7 @@ def test_the_engines_go_when_the_router_has_died_for_good(launch):
 
 
 def test_a_data_parallel_group_is_replaced_whole_and_its_neighbour_is_not(launch):
-    shape = ["engine=vllm", "parallel.data=2", "deployment.engines_per_node=4"]
+    shape = ["engine=vllm", "vllm.python=python3", "parallel.data=2", "deployment.engines_per_node=4"]
     run = launch(*FREE_PORTS, *(f"inference.{each}" for each in shape), command=INFERENCE).wait_until_up()
     before = [psutil.Process(run.processes[f"engine-{rank}"]["pid"]) for rank in range(4)]
 

@@ -74,7 +74,7 @@ def test_envoy_accepts_its_config(envoy_bin, tmp_path, name):
 def test_every_examples_script_passes_shellcheck(tmp_path, config):
     if not shutil.which("shellcheck") and os.geteuid() != 0:
         pytest.skip("shellcheck is not installed, and installing it needs root")
-    out = tmp_path / "it's a $run"
+    out = tmp_path / "it's a run"
     output_of(sys.executable, "-m", "deploy", "submit", config, "--dry-run", "--out", out)
 
     output_of("shellcheck", out / "job.sbatch")

@@ -1,15 +1,19 @@
-"""Starts the engine that the contract is checked on. To check another, have `server` yield its `Server`."""
+"""Starts each engine that the contract is checked on."""
 
-import re
+import os
+import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 import httpx
 import pytest
 
+from router.ports import PortClaims
 from schemas.run_dir import RunDir
 from tests.producers.checkpoints import save_checkpoint
 from tests.producers.engine.client import Engine, Server
+from tests.vllm.cpu_build import ON_VLLM
 from tests.waiting import wait_until
 
 
@@ -24,21 +28,30 @@ def b(tmp_path_factory):
     return save_checkpoint(tmp_path_factory.mktemp("b"), seed=1)
 
 
-@pytest.fixture(scope="module")
-def server(a, tmp_path_factory):
-    out = tmp_path_factory.mktemp("engine")
+@pytest.fixture(scope="module", params=["embedded", pytest.param("vllm", marks=pytest.mark.vllm)])
+def server(request, a, tmp_path_factory):
+    out, on_vllm = tmp_path_factory.mktemp("engine"), request.param == "vllm"
+    settings = [f"--set={each}" for each in (f"model.name={a.path}", *(ON_VLLM if on_vllm else ()))]
     log, credential = out / "engine.log", RunDir(out).credential
-    command = [sys.executable, "-m", "producers.engine", "--out", out, "--host", "127.0.0.1", "--port", "0"]
-    with log.open("w") as sink, subprocess.Popen([*command, "--set", f"model.name={a.path}"], stderr=sink) as process:
+    with PortClaims() as ports, log.open("w") as sink:
+        port = ports.claim("127.0.0.1", 0, key="the engine")
+        command = [sys.executable, "-m", "producers.vllm" if on_vllm else "producers.engine", "--port", str(port)]
+        with subprocess.Popen(
+            [*command, "--out", out, *settings], stdout=sink, stderr=sink, process_group=0
+        ) as process:
 
-        def address():
-            assert process.poll() is None, log.read_text()
-            return re.search(r"serving .* on (\S+)\n", log.read_text())
+            def is_up():
+                assert process.poll() is None, log.read_text()[-5000:]
+                with suppress(httpx.TransportError):
+                    return httpx.get(f"{url}/health", trust_env=False, verify=False).status_code == 200
 
-        try:
-            yield Server(f"http://{wait_until(address)[1]}", credential, str(a.path), tolerance=2e-4)
-        finally:
-            process.kill()
+            url = f"http://127.0.0.1:{port}"
+            try:
+                wait_until(is_up, 500, "the engine")
+                yield Server(url, credential, str(a.path), tolerance=0.25 if on_vllm else 2e-4)
+            finally:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
 
 
 @pytest.fixture

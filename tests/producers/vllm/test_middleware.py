@@ -10,7 +10,13 @@ from starlette.responses import Response
 
 from producers.engine.app import build_app
 from producers.engine.server import load_service
-from producers.vllm.middleware import CREDENTIAL_FILE_VARIABLE, GATED_VARIABLE, MAX_BODY_BYTES, EngineMiddleware
+from producers.vllm.middleware import (
+    CREDENTIAL_FILE_VARIABLE,
+    GATED_VARIABLE,
+    LOAD_TIMEOUT_VARIABLE,
+    MAX_BODY_BYTES,
+    EngineMiddleware,
+)
 from schemas.config.loading import load_config
 from schemas.config.run import demo_config_path
 from schemas.errors import ConfigError
@@ -276,3 +282,24 @@ def test_the_middleware_imports_only_what_vllms_environment_has():
 
     packages = {name.partition(".")[0] for name in modules if not name.startswith(("_", "cython"))}
     assert packages - sys.stdlib_module_names <= {"producers", "schemas", "numpy", "pybase64"}
+
+
+async def test_an_abandoned_transfer_is_mended_only_by_a_restart():
+    engine = Guarded(answering())
+    await engine.admin(START)
+
+    assert (await engine.reload("anywhere"), await engine.health()) == (503, 503)
+
+
+async def test_a_load_that_hangs_makes_the_engine_unhealthy(monkeypatch):
+    async def app(scope, receive, send):
+        await (asyncio.Future() if scope["path"] == "/collective_rpc" else answering()(scope, receive, send))
+
+    monkeypatch.setenv(LOAD_TIMEOUT_VARIABLE, "0.01")
+    engine = Guarded(app)
+    load = asyncio.create_task(engine.reload("anywhere"))
+
+    async with asyncio.timeout(60):
+        while await engine.health() != 503:
+            await asyncio.sleep(0.01)
+    load.cancel()

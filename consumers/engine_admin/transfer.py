@@ -1,0 +1,133 @@
+"""A session of one of vLLM's weight-transfer backends, between a sender process and one set of engines."""
+
+import asyncio
+import json
+import os
+import shutil
+import socket
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from bus.service import background
+from router.admin import AdminClient
+from router.ports import PortClaims
+from schemas.config.inference import InferenceConfig
+from schemas.errors import KNOWN_VLLM, EngineError, RunError
+
+_LONGEST_LINE = 256 << 20
+"""An update names every tensor of the model."""
+
+
+class Transfer:
+    """Any error ends the session. None of its calls is safe to repeat."""
+
+    def __init__(self, config: InferenceConfig, clients: Sequence[AdminClient], patches: Path) -> None:
+        self.needs_a_base = config.weight_transfer == "sparse_disk"
+        """Whether a session can begin only when every engine has loaded its present weights from their directory."""
+        self._config = config
+        self._clients = clients
+        self._patches = patches
+        self._sender: asyncio.subprocess.Process | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._sender is not None
+
+    async def prepare(self, path: str, step: int, previous: str) -> None:
+        """All that can be done while the engines serve."""
+        if self._sender is None:
+            await self._open()
+        await self._command("prepare", path=path, step=step, previous=previous)
+
+    async def send(self) -> None:
+        await self._command("send")
+
+    async def close(self) -> None:
+        """Waits for no engine."""
+        sender, self._sender = self._sender, None
+        if sender:
+            with suppress(ProcessLookupError):
+                sender.kill()
+            await sender.wait()
+
+    async def _open(self) -> None:
+        config = self._config
+        if not self.needs_a_base:
+            for client in self._clients:
+                with suppress(EngineError, RunError):  # It frees an earlier session's communicator, if there was one.
+                    await client.transfer("/shutdown_weight_transfer_engine", None)
+        shutil.rmtree(self._patches, ignore_errors=True)
+        self._patches.mkdir(parents=True)
+        self._sender = await asyncio.create_subprocess_exec(
+            *(config.vllm.python or sys.executable, "-P", Path(__file__).with_name("sender.py")),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            env=os.environ | {name: str(value) for name, value in config.vllm.env.items()},
+            limit=_LONGEST_LINE,
+        )
+        address = _own_address(self._clients[0].address.url)
+        with PortClaims() as ports:
+            port = ports.claim(address, 0, key="the weights' broadcast")
+        receivers = len(self._clients) * config.parallel.tensor
+        await self._command(
+            config.weight_transfer, address=address, port=port, receivers=receivers, patches=str(self._patches)
+        )
+
+    async def _command(self, do: str, **arguments: object) -> None:
+        assert self._sender
+        assert self._sender.stdin
+        assert self._sender.stdout
+        stdin, stdout, backend = self._sender.stdin, self._sender.stdout, self._config.weight_transfer
+        try:
+            async with asyncio.timeout(self._config.admin_timeout_s), background(self._watch(self._sender)):
+                stdin.write(json.dumps({"do": do, **arguments}).encode() + b"\n")
+                while "path" in (message := json.loads(await stdout.readline() or '{"error": "it ended"}')):
+                    await self._call_all(message["path"], message["body"])
+                    stdin.write(b"\n")
+            if message.get("lacking"):
+                raise RunError(f"inference.weight_transfer = {backend!r}: {message['error']}. {KNOWN_VLLM}")
+            if message:
+                raise EngineError(f"the {backend} sender failed: {message['error']}")
+        except BaseException as error:
+            await self.close()
+            if isinstance(error, TimeoutError):
+                raise EngineError(f"the {backend} transfer took longer than inference.admin_timeout_s") from None
+            raise
+
+    async def _watch(self, sender: asyncio.subprocess.Process) -> None:
+        """Engines would wait in a broadcast whose sender has gone."""
+        code = await sender.wait()
+        await asyncio.sleep(1)  # Its last words say more.
+        raise EngineError(f"the {self._config.weight_transfer} sender ended with code {code}")
+
+    async def _call_all(self, path: str, body: Any) -> None:
+        """The first failure ends the wait for the rest, which a collective would hold for ever."""
+        calls = [
+            asyncio.create_task(client.transfer(path, self._for_engine(rank, body)))
+            for rank, client in enumerate(self._clients)
+        ]
+        try:
+            await asyncio.gather(*calls)
+        finally:
+            for call in calls:
+                call.cancel()
+
+    def _for_engine(self, rank: int, body: Any) -> Any:
+        """A worker joins the broadcast at `rank_offset` plus its rank in its data-parallel group."""
+        info, parallel = (body or {}).get("init_info", {}), self._config.parallel
+        if "rank_offset" not in info:
+            return body
+        first_of_group = rank - rank % parallel.data
+        return {"init_info": info | {"rank_offset": info["rank_offset"] + first_of_group * parallel.tensor}}
+
+
+def _own_address(towards: str) -> str:
+    """Connecting a UDP socket sends nothing."""
+    url = urlsplit(towards)
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((url.hostname, url.port))
+        return str(probe.getsockname()[0])

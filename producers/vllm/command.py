@@ -1,0 +1,162 @@
+"""The arguments and variables with which stock vLLM serves one rank."""
+
+import json
+import secrets
+from dataclasses import dataclass
+from typing import Any
+
+from schemas.config.run import RunConfig
+from schemas.config.vllm import VllmRoleConfig
+from schemas.errors import ConfigError
+from schemas.live import EngineRole
+
+_EXPERT_COUNTS = ("num_experts", "moe_num_experts", "n_routed_experts", "num_local_experts")
+_TOP_KS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k", "top_k")
+_DEFAULT_BLOCK_SIZE = 16
+_OWN_KEYS = {
+    "model": "model.name",
+    "host": "inference.server.host",
+    "port": "inference.backend_port",
+    "max_model_len": "inference.max_model_len",
+    "max_num_seqs": "inference.max_num_seqs",
+    "tensor_parallel_size": "inference.parallel.tensor",
+    "data_parallel_size": "inference.parallel.data",
+    "enable_return_routed_experts": "inference.return_routed_experts",
+    "weight_transfer_config": "inference.weight_transfer",
+    "logprobs_mode": None,
+    "enable_scale_out": None,
+    "api_key": None,
+}
+"""Arguments that other services depend on, each with the config key that sets it, if one does."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rank:
+    number: int
+    role: EngineRole
+    host: str
+    port: int
+    address: str
+    """At which other engines reach its node."""
+    group_address: str | None = None
+    group_port: int | None = None
+    side_channel_port: int | None = None
+
+
+def vllm_arguments(config: RunConfig, rank: Rank, model_directory: str, model_settings: dict[str, Any]) -> list[str]:
+    """`model_settings` is the model's `config.json`."""
+    inference, theirs = config.inference, users_arguments(config, rank.role)
+    ours: dict[str, Any] = {
+        "model": model_directory,
+        "served_model_name": config.model.name,
+        "host": rank.host,
+        "port": rank.port,
+        "dtype": config.model.dtype,
+        "max_model_len": inference.max_model_len,
+        "max_num_seqs": inference.max_num_seqs,
+        # With vLLM's fixed default, every engine and every restart would draw the same random numbers.
+        "seed": secrets.randbits(31),
+        "enable_scale_out": True,
+        "enable_prefix_caching": True,
+        "logprobs_mode": "processed_logprobs",
+        "generation_config": "vllm",  # A model's own sampling defaults would change the policy.
+        "disable_uvicorn_access_log": True,
+        **_parallelism(config, rank),
+        **_routes(config, model_settings.get("text_config") or model_settings, theirs),
+    }
+    if rank.role != "both":
+        ours["kv_transfer_config"] = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
+    if inference.weight_transfer != "filesystem":
+        ours["weight_transfer_config"] = {"backend": inference.weight_transfer}
+    words = [word for name, value in _merged(ours, theirs).items() for word in _spell(name, value)]
+    return [*words, "--middleware", "producers.vllm.middleware.EngineMiddleware"]
+
+
+def vllm_variables(config: RunConfig, rank: Rank) -> dict[str, str]:
+    ours: dict[str, object] = {
+        "VLLM_SERVER_DEV_MODE": 1,
+        "VLLM_NO_USAGE_STATS": 1,
+        "VLLM_HOST_IP": rank.address,
+        "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": 600,  # Longer than a router keeps an idle connection.
+    }
+    if rank.side_channel_port:
+        ours["VLLM_NIXL_SIDE_CHANNEL_HOST"] = rank.address
+        # vLLM adds the rank in the group.
+        ours["VLLM_NIXL_SIDE_CHANNEL_PORT"] = rank.side_channel_port - rank.number % config.inference.parallel.data
+    theirs = config.inference.vllm.env | _of_role(config, rank.role).env
+    return {name: str(value) for name, value in {**ours, **theirs}.items()}
+
+
+def users_arguments(config: RunConfig, role: EngineRole) -> dict[str, Any]:
+    """Raises `ConfigError` for one that is rollbus's to set."""
+    common, own = (
+        {name.lstrip("-").replace("-", "_"): value for name, value in section.args.items()}
+        for section in (config.inference.vllm, _of_role(config, role))
+    )
+    arguments = _merged(common, own)
+    for name in arguments.keys() & _OWN_KEYS.keys():
+        advice = f"set {_OWN_KEYS[name]}" if _OWN_KEYS[name] else "training depends on its value"
+        raise ConfigError(f"inference.vllm: the argument {name} cannot be given here; {advice}")
+    return arguments
+
+
+def _of_role(config: RunConfig, role: EngineRole) -> VllmRoleConfig:
+    vllm = config.inference.vllm
+    return {"prefill": vllm.prefill, "decode": vllm.decode}.get(role) or VllmRoleConfig()
+
+
+def _parallelism(config: RunConfig, rank: Rank) -> dict[str, Any]:
+    parallel = config.inference.parallel
+    arguments: dict[str, Any] = {
+        "tensor_parallel_size": parallel.tensor,
+        "enable_expert_parallel": parallel.expert or None,
+    }
+    if parallel.data > 1:
+        arguments |= {
+            "data_parallel_size": parallel.data,
+            "data_parallel_rank": rank.number % parallel.data,
+            "data_parallel_address": rank.group_address,
+            "data_parallel_rpc_port": rank.group_port,
+        }
+    return arguments
+
+
+def _routes(config: RunConfig, model: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
+    """vLLM refuses to return the routes of a dense model."""
+    experts = _first_count(model, _EXPERT_COUNTS)
+    if not (config.with_routes and experts):
+        return {}
+    arguments: dict[str, Any] = {"enable_return_routed_experts": True}
+    if blocks := config.inference.routed_experts_replay_max_blocks:
+        row_bytes = _first_count(model, ("num_hidden_layers",)) * _first_count(model, _TOP_KS) * (1 + (experts > 256))
+        if not row_bytes:
+            raise ConfigError(
+                "inference.routed_experts_replay_max_blocks: the model's config.json does not give its layers and top-k; "
+                "set inference.vllm.args.aux_output_config.max_bytes"
+            )
+        arguments["aux_output_config"] = {
+            "max_bytes": blocks * int(theirs.get("block_size", _DEFAULT_BLOCK_SIZE)) * row_bytes
+        }
+    return arguments
+
+
+def _first_count(model: dict[str, Any], names: tuple[str, ...]) -> int:
+    value = next((model[name] for name in names if model.get(name)), 0)
+    return int(max(value) if isinstance(value, list) else value)
+
+
+def _merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    tables = [name for name, value in over.items() if isinstance(value, dict) and isinstance(base.get(name), dict)]
+    return base | over | {name: _merged(base[name], over[name]) for name in tables}
+
+
+def _spell(name: str, value: object) -> list[str]:
+    flag = name.replace("_", "-")
+    match value:
+        case None:
+            return []
+        case bool():
+            return [f"--{flag}" if value else f"--no-{flag}"]
+        case list():
+            return [f"--{flag}", *map(str, value)]
+    return [f"--{flag}", json.dumps(value) if isinstance(value, dict) else str(value)]

@@ -1,0 +1,128 @@
+"""vLLM's transfer backends: the order of calls, and what a failure leads to."""
+
+import asyncio
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from consumers.engine_admin.fleet import Fleet, Weights
+from consumers.engine_admin.transfer import Transfer
+from router.admin import AdminClient
+from schemas.config.inference import InferenceConfig
+from schemas.errors import RunError
+from tests.consumers.engine_admin.mock_engine import MockEngine
+from tests.waiting import eventually
+
+FROM_DISK = ["pause", "collective_rpc", "update_weight_version", "resume"]
+SENT = ["pause", "start_weight_update", "update_weights", "finish_weight_update", "update_weight_version", "resume"]
+INIT, SHUTDOWN = "init_weight_transfer_engine", "shutdown_weight_transfer_engine"
+
+
+@pytest.fixture
+async def start(tmp_path):
+    """`engines, update = await start(backend)`. `await update(step)` gives the calls that each engine then got."""
+
+    async def start(backend, count=2, sender="works", **settings):
+        env = {"PYTHONPATH": str(Path(__file__).with_name("fake_vllm")), "SENDER": sender}
+        shape = {"deployment": {"engines_per_node": count}, "vllm": {"env": env}}
+        config = InferenceConfig(engine="vllm", weight_transfer=backend, **shape, **settings)
+        engines = [await stack.enter_async_context(MockEngine(f"engine-{rank}").serve()) for rank in range(count)]
+        clients = [await stack.enter_async_context(AdminClient(each.address, "secret", 60)) for each in engines]
+        transfer = Transfer(config, clients, tmp_path / "patches")
+        stack.push_async_callback(transfer.close)
+        fleet = Fleet(clients, "keep", transfer)
+
+        async def update(step):
+            (tmp_path / str(step)).mkdir(exist_ok=True)
+            save_file(
+                {"w": np.array([0, step, 7], np.float32), "b": np.ones(1)}, tmp_path / str(step) / "a.safetensors"
+            )
+            for engine in engines:
+                engine.calls.clear()
+            await fleet.reconcile(Weights(f"{step}-0000abcd", str(tmp_path / str(step)), is_base=False), paused=False)
+            return [[path for _, path in engine.calls] for engine in engines]
+
+        await update(1)
+        return engines, update
+
+    async with AsyncExitStack() as stack:
+        yield start
+
+
+def last_body(engine, path):
+    return next(body for asked, _, body, _ in reversed(engine.requests) if asked == path)
+
+
+async def test_nccl_meets_once_outside_the_pause_and_a_restarted_engine_loads_from_disk_and_rejoins(start):
+    engines, update = await start("nccl", count=4, parallel={"tensor": 2, "data": 2})
+
+    assert await update(2) == [[SHUTDOWN, INIT, *SENT]] * 4
+    assert [last_body(each, INIT)["init_info"]["rank_offset"] for each in engines] == [1, 1, 5, 5]
+    assert last_body(engines[0], INIT)["init_info"]["world_size"] == 9
+    assert await update(3) == [SENT] * 4
+    assert last_body(engines[3], "update_weights")["update_info"] == {"w": [0, 3, 7], "b": [1]}
+
+    engines[1].restart()
+    assert await update(3) == [[], FROM_DISK, [], []]
+    assert await update(4) == [[SHUTDOWN, INIT, *SENT]] * 4
+    assert {(each.label, each.paused) for each in engines} == {("4-0000abcd", False)}
+
+
+async def test_a_delta_holds_what_changed_and_after_a_restart_all_take_a_new_base_from_disk(start, tmp_path):
+    engines, update = await start("sparse_disk")
+
+    assert await update(2) == [[INIT, *SENT]] * 2
+    assert last_body(engines[0], "update_weights")["update_info"] == {
+        "version": 2,
+        "patches": {"1": {}, "2": {"w": [[1], [2]]}},
+    }
+    assert await update(4) == [SENT] * 2
+    assert last_body(engines[0], "update_weights")["update_info"]["patches"] == {"3": {}, "4": {"w": [[1], [4]]}}
+    assert not list((tmp_path / "patches").iterdir())
+
+    engines[0].restart()
+    assert await update(4) == [FROM_DISK, []]
+    assert await update(5) == [FROM_DISK] * 2
+    assert await update(6) == [[INIT, *SENT]] * 2
+
+
+async def test_a_failed_broadcast_resumes_nobody_and_is_not_repeated(start, caplog):
+    engines, update = await start("nccl")
+    engines[1].replies["update_weights"] = (500, "NCCL error")
+
+    await update(2)
+
+    assert [(each.label, each.paused) for each in engines] == [("1-0000abcd", True)] * 2
+    assert "engine-1" in caplog.text
+    assert await update(2) == [FROM_DISK] * 2
+
+
+async def test_a_handshake_that_keeps_failing_names_its_engine_and_ends_the_run(start):
+    engines, update = await start("nccl")
+    engines[1].replies[INIT] = (500, "no such device")
+
+    for step in 2, 3:
+        assert (await update(step))[1] == [SHUTDOWN, INIT, *FROM_DISK]
+    with pytest.raises(RunError, match=r"engine-1.*no such device"):
+        await update(4)
+
+
+async def test_the_end_of_a_run_does_not_wait_for_a_broadcast_that_hangs(start):
+    engines, update = await start("nccl", sender="hangs")
+    updating = asyncio.create_task(update(2))
+    await eventually(lambda: ("engine-1", "start_weight_update") in engines[1].calls, 120)
+
+    updating.cancel()
+
+    await asyncio.wait([updating], timeout=60)
+    assert updating.cancelled()
+
+
+async def test_a_backend_that_this_vllm_lacks_is_reported_with_the_version_that_has_it(start):
+    _, update = await start("sparse_disk", sender="is old")
+
+    with pytest.raises(RunError, match=r"sparse_disk_engine.*vLLM 0\.35"):
+        await update(2)
