@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test test-slurm test-vllm chaos lint constraints
+.PHONY: setup demo test test-cluster test-vllm chaos lint constraints
 
 setup: $(VENV)/.installed
 	@scripts/install-nats-server $(BIN)
@@ -20,20 +20,23 @@ demo: setup
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-test-slurm: setup .venv-envoy/.installed
+test-cluster: setup .venv-servers/.installed
 	@scripts/apt-install slurmctld slurmd slurm-client munge shellcheck
-	$(BIN)/pytest -m slurm tests/slurm
+	$(BIN)/pytest -m cluster tests/cluster
 
 test-vllm: setup .venv-vllm/.installed
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slurm and not chaos' tests/vllm tests/producers/engine/test_contract.py
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not cluster and not chaos' tests/vllm tests/producers/engine/test_contract.py
+
+chaos: setup
+	$(BIN)/pytest -m chaos --capture=no tests/deploy/test_chaos.py
 
 .venv-vllm/.installed: tests/vllm/install tests/vllm/overrides.txt
 	tests/vllm/install $(PYTHON) .venv-vllm
 	touch $@
 
-.venv-envoy/.installed: tests/slurm/requirements-envoy.txt
-	$(PYTHON) -m venv .venv-envoy
-	.venv-envoy/bin/pip install --quiet --no-compile --requirement $<
+.venv-servers/.installed: tests/cluster/servers.txt
+	$(PYTHON) -m venv .venv-servers
+	.venv-servers/bin/pip install --quiet --no-compile --requirement $<
 	touch $@
 
 lint: $(VENV)/.installed

@@ -19,6 +19,7 @@ from bus.streams import Streams, find_streams
 from schemas.config.run import RunConfig
 from schemas.errors import ConfigError, RunError
 from schemas.live import Heartbeat, clear_heartbeat, write_heartbeat
+from schemas.replay import last_step
 from schemas.run_dir import RunDir
 
 logger = logging.getLogger("rollbus")
@@ -91,6 +92,7 @@ class Service:
     def __init__(self, config: RunConfig, run_dir: RunDir, pulse: Pulse, streams: Streams) -> None:
         self.config = config
         self.run_dir = run_dir
+        self.last_step = last_step(config.max_steps, run_dir)
         self.pulse = pulse
         self.log = Log(streams)
         self.payloads = PayloadStore(streams, run_dir)
@@ -101,7 +103,7 @@ class Service:
 
     @property
     def run_finished(self) -> bool:
-        return self.ledger.finished_step >= self.config.max_steps
+        return self.ledger.finished_step >= self.last_step
 
     async def changed(self) -> None:
         await self._changed.wait()

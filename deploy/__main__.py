@@ -1,5 +1,5 @@
 """`python -m deploy` is `rollbus`."""
 
-from deploy.cli import main
+from deploy.cli.main import main
 
 main(prog_name="rollbus")

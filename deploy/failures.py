@@ -25,12 +25,12 @@ class ProcessFailed(RunError):
 
 
 @contextmanager
-def explaining_os_errors() -> Iterator[None]:
+def explaining_os_errors(doing: str = "set up the run") -> Iterator[None]:
     """A directory that is read-only or full is the user's to mend, and needs no traceback."""
     try:
         yield
     except OSError as error:
-        raise RunError(f"cannot set up the run: {error}") from None
+        raise RunError(f"cannot {doing}: {error}") from None
 
 
 def exit_code(error: RollbusError) -> int:

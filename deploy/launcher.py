@@ -6,13 +6,14 @@ import time
 from contextlib import ExitStack, suppress
 from functools import partial
 
+from deploy.disk_estimate import disk_estimate
 from deploy.display import Display, open_display, say
 from deploy.failures import explaining_os_errors
 from deploy.janitor import wait_for_earlier_processes
 from deploy.node import live_files, supervising
 from deploy.placement import Node, Placement, Purpose
 from deploy.preflight import preflight
-from deploy.resuming import adopt, final_weights
+from deploy.resuming import adopt, final_weights, release_bus
 from deploy.run_view import REFRESH_S, RunView
 from deploy.status import write_processes
 from deploy.supervisor import Supervisor
@@ -42,8 +43,11 @@ def launch(config: RunConfig, run_dir: RunDir, purpose: Purpose) -> int:
             stack.enter_context(run_dir.exclusive("launcher"))
         adopt(run_dir, config, identity)
         say(f"run directory: {run_dir.path}")
+        if purpose == "train":
+            say(disk_estimate(config, run_dir))
         stopped_by = _execute(config, run_dir, placement, node)
     if stopped_by is None:
+        release_bus(config, run_dir)
         for line in closing_lines(run_dir, read_progress(run_dir), time.monotonic() - started):
             say(line)
         return 0

@@ -129,6 +129,8 @@ def _env(gpus: tuple[str, ...] = ()) -> dict[str, str]:
 def _torch_threads(config: RunConfig, placement: Placement, node: Node) -> dict[str, str]:
     """An equal share of the node's cores. Threads that outnumber the cores spin against each other."""
     processes = sum(engine.listener.node == node for engine in placement.engines)
+    if placement.purpose == "replay" and config.inference.deployment.fits_one_machine:
+        processes = len(config.inference.deployment.slots)  # Another number of threads would round otherwise.
     if (training := placement.training) and any(trainer.node == node for trainer in training.trainers):
         processes += config.trainer.ranks // len(training.trainers)
     return {"OMP_NUM_THREADS": str(max(1, node.cores // processes))}

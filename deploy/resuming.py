@@ -1,16 +1,21 @@
 """Whether a run directory may be taken up again, and whether there is anything left to do in it."""
 
+import asyncio
 import json
+from contextlib import suppress
 from pathlib import Path
 
 from xxhash import xxh3_64_hexdigest
 
+from bus.connection import connect
 from bus.recording import Recording
+from bus.streams import delete_streams
 from producers.envs.api import Environment
 from producers.envs.mixture import Mixture
 from schemas.config.loading import dump_config
 from schemas.config.run import RunConfig
-from schemas.errors import RunError
+from schemas.errors import BusError, RunError
+from schemas.replay import last_step
 from schemas.run_dir import RunDir, sync, write_atomically
 
 Identity = dict[str, str]
@@ -36,9 +41,9 @@ def identify(config: RunConfig, mixture: Mixture, model_fingerprint: str) -> Ide
 
 
 def check_identity(run_dir: RunDir, identity: Identity) -> None:
-    if not (run_dir.recording.exists() and _file(run_dir).exists()):
+    if not (run_dir.recording.exists() and run_dir.identity.exists()):
         return
-    started = json.loads(_file(run_dir).read_bytes())
+    started = json.loads(run_dir.identity.read_bytes())
     for key in started | identity:
         if started.get(key) != identity.get(key):
             raise RunError(
@@ -49,9 +54,9 @@ def check_identity(run_dir: RunDir, identity: Identity) -> None:
 
 def check_same_model(run_dir: RunDir, model_fingerprint: str) -> None:
     """All that a replay must share with its recording. It reads no task, and may score at another temperature."""
-    if _file(run_dir).exists():
+    if run_dir.identity.exists():
         check_identity(
-            run_dir, json.loads(_file(run_dir).read_bytes()) | {"model.name": f"the weights {model_fingerprint}"}
+            run_dir, json.loads(run_dir.identity.read_bytes()) | {"model.name": f"the weights {model_fingerprint}"}
         )
 
 
@@ -60,24 +65,36 @@ def adopt(run_dir: RunDir, config: RunConfig, identity: Identity) -> None:
     _ = run_dir.namespace
     write_atomically(run_dir.config, dump_config(config).encode())
     if identity:
-        write_atomically(_file(run_dir), json.dumps(identity, indent=2).encode())
-        sync(run_dir.config, _file(run_dir))
+        write_atomically(run_dir.identity, json.dumps(identity, indent=2).encode())
+        sync(run_dir.config, run_dir.identity)
 
 
 def final_weights(config: RunConfig, run_dir: RunDir) -> Path | None:
     """The weights of a run that has reached `max_steps` already."""
     ledger = Recording(run_dir).ledger()
-    if ledger.finished_step < config.max_steps or ledger.wanted is None or ledger.wanted.path is None:
+    if (
+        ledger.finished_step < last_step(config.max_steps, run_dir)
+        or ledger.wanted is None
+        or ledger.wanted.path is None
+    ):
         return None
     weights = run_dir.inside(ledger.wanted.path)
     return weights if weights.is_dir() else None
+
+
+def release_bus(config: RunConfig, run_dir: RunDir) -> None:
+    """A finished run's streams would hold their room on a shared server for ever. The recording has all of it."""
+
+    async def delete() -> None:
+        async with connect(config.bus) as connection:
+            await delete_streams(connection, run_dir.namespace)
+
+    if config.bus.url:
+        with suppress(BusError):
+            asyncio.run(delete())
 
 
 def _describe_tasks(env: Environment) -> str:
     count = len(env.tasks)
     prompts = [env.tasks[index].prompt for index in range(0, count, count // _TASKS_SAMPLED + 1)]
     return f"{count} tasks ({xxh3_64_hexdigest(json.dumps(prompts, sort_keys=True, default=str).encode())})"
-
-
-def _file(run_dir: RunDir) -> Path:
-    return run_dir.path / "identity.json"

@@ -1,11 +1,13 @@
 """A run's state as plain lines of text."""
 
+import json
 from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
 
 from deploy.status import Status
 from schemas.live import Progress
+from schemas.replay import ReplayPlan, read_replay
 from schemas.run_dir import RunDir
 
 _METRICS = (
@@ -67,14 +69,30 @@ def finished_already(weights: Path) -> str:
 
 
 def closing_lines(run_dir: RunDir, progress: Progress | None, seconds: float) -> Iterator[str]:
+    replay = read_replay(run_dir)
     if progress:
         yield step_line(progress)
-        yield _groups_line(progress)
+        yield from _comparison(run_dir, replay) if replay else [_groups_line(progress)]
     yield f"finished in {duration(seconds)}"
     yield f"run directory: {run_dir.path}"
     labels = {engine.label for engine in progress.engines} if progress else set()
+    if replay:
+        labels = {path.name for path in run_dir.weights.glob(f"{replay.last_step}-*")}
     if len(labels) == 1 and (label := labels.pop()):
         yield f"final weights: {run_dir.weights / label}"
+
+
+def _comparison(run_dir: RunDir, replay: ReplayPlan) -> Iterator[str]:
+    lines = [json.loads(line) for line in run_dir.metrics.read_bytes().splitlines()]
+    for name in "loss", "grad_norm":
+        pairs = [(line["step"], line.get(name), replay.recorded.get(line["step"], {}).get(name)) for line in lines]
+        gaps = [(abs(now - then), step) for step, now, then in pairs if now is not None and then is not None]
+        if gaps:
+            gap, step = max(gaps)
+            found = (
+                f"differs from the recording by at most {gap:.3g}, at step {step}" if gap else "equals the recording's"
+            )
+            yield f"{name} of {len(gaps)} steps {found}"
 
 
 def _groups_line(progress: Progress) -> str:

@@ -235,6 +235,7 @@ class EngineState(Struct, frozen=True):
     paused_s: float = 0
     """How long it stood paused for the update to `label`."""
     problem: str | None = None
+    paused: bool = False
 
 
 class EnginesReported(_Event, frozen=True, kw_only=True):

@@ -24,6 +24,7 @@ class RunDir:
         self.weights = self.path / "weights"
         self.checkpoints = self.path / "checkpoints"
         self.processes = self.path / "processes.json"
+        self.identity = self.path / "identity.json"
         self.credential_file = self.path / "credential"
         self.live = self.path / "live"
         """Locks, heartbeats and addresses. Nothing in it matters once the run's processes have gone."""

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from consumers.engine_admin.transfer import Transfer
 from router.admin import AdminClient, EngineStatus, PauseMode
 from schemas.errors import EngineError, RunError
-from schemas.events import EngineState, is_label, label_step
+from schemas.events import EngineState, label_step
 
 logger = logging.getLogger("rollbus.engine_admin")
 _FRESH = "default"
@@ -53,6 +53,8 @@ class Fleet:
     def __init__(self, clients: Sequence[AdminClient], pause_mode: PauseMode, transfer: Transfer | None = None) -> None:
         self._engines = [_Engine(client) for client in clients]
         self._pause_mode = pause_mode
+        self._ours: set[str] = set()
+        """Labels that have been wanted. An engine may come from another run with one that looks the same."""
         self._transfer = transfer
         self._sent: Weights | None = None
         self._failed_transfers = 0
@@ -63,15 +65,18 @@ class Fleet:
         return [
             EngineState(
                 engine.client.address.name,
-                engine.label if engine.label and is_label(engine.label) else None,
+                engine.label if engine.label in self._ours else None,
                 engine.paused_s,
                 engine.problem,
+                engine.paused,
             )
             for engine in self._engines
         ]
 
     async def reconcile(self, weights: Weights | None, *, paused: bool) -> None:
         await asyncio.gather(*map(self._look, self._engines))
+        if weights:
+            self._ours.add(weights.label)
         stale = [engine for engine in self._engines if weights and engine.status and engine.label != weights.label]
         transfer = await self._prepare(stale, weights) if weights else None
         began = time.monotonic()
@@ -106,7 +111,7 @@ class Fleet:
         follows = previous is not None and label_step(previous.label) < label_step(weights.label)
         if (
             self._from_directory
-            or not (label and is_label(label))
+            or label not in self._ours
             or weights.is_base
             or (transfer.needs_a_base and not follows)
         ):

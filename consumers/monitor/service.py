@@ -39,7 +39,7 @@ async def monitor(service: Service) -> None:
 
 def _summarise(service: Service, recent: deque[tuple[float, float]]) -> Progress:
     """`recent` has the time and the tokens of the latest steps."""
-    ledger, max_steps = service.ledger, service.config.max_steps
+    ledger, max_steps = service.ledger, service.last_step
     step = ledger.trained.step if ledger.trained else 0
     seconds = recent[-1][0] - recent[0][0] if recent else 0
     return Progress(

@@ -18,6 +18,9 @@ from schemas.events import BatchesBuilt, Drop, DropsCommitted, GroupFinished, Mo
 from schemas.group_arrays import SampleArrays, per_token_arrays
 from schemas.payload import Payload, batch_bucket
 
+_STEPS_AHEAD = 8
+"""Of the trainer. A replay, or a resume, finds many steps committed at once."""
+
 
 async def pack(service: Service) -> None:
     packer = _Packer(service)
@@ -43,13 +46,13 @@ class _Packer:
         return self._ledger.model
 
     async def commit_steps(self) -> None:
-        while self._ledger.books.step < self._config.max_steps:
+        while self._ledger.books.step < self._service.last_step:
             self._drops.check(self._verdicts)
             await self._take_turn()
 
     async def build_steps(self) -> None:
         number = 0
-        while number < self._config.max_steps:
+        while number < self._service.last_step:
             step = await self._service.until(partial(self._step_to_build, after=number))
             number = step.manifest.step
             await self._build(step)
@@ -96,7 +99,10 @@ class _Packer:
             self._arrays.pop(group.group, None)
 
     def _step_to_build(self, *, after: int) -> CommittedStep | None:
-        return self._ledger.steps.get(max(after, self._ledger.checkpoint_step) + 1)
+        ledger = self._ledger
+        number = max(after, ledger.checkpoint_step) + 1
+        trained = max(ledger.trained.step if ledger.trained else 0, ledger.checkpoint_step)
+        return ledger.steps.get(number) if number <= trained + _STEPS_AHEAD else None
 
     async def _judge(self, group: GroupFinished) -> Taken | Drop:
         if drop := check_shape(group, self._model.layout, self._config):

@@ -14,7 +14,7 @@ from bus.recording import Record, Recording, SegmentWriter, writing
 from bus.service import Pulse, Service, background
 from bus.streams import Streams, create_streams, find_streams
 from consumers.recorder.refill import plan_refill
-from consumers.recorder.trimming import trim
+from consumers.recorder.trimming import Retention, trim
 from schemas.config.loading import dump_config
 from schemas.config.run import RunConfig
 from schemas.errors import PayloadError
@@ -65,6 +65,7 @@ class _Recorder:
         self._service = service
         self._writer = writer
         self._recorded = recorded
+        self._retention = Retention(service.config.recording.keep_steps)
         self._unsynced: set[Path] = set()
 
     async def run(self) -> None:
@@ -86,10 +87,11 @@ class _Recorder:
         records = [_as_record(entry) for entry in new]
         for entry in batch:
             service.ledger.apply(entry.sequence, entry.subject, entry.event)
+            self._retention.note(entry.event)
         if any(isinstance(entry.event, CheckpointSaved | RunFinished) for entry in batch):
             await asyncio.to_thread(self._append_durably, records)
             service.run_dir.checkpoint_request.unlink(missing_ok=True)
-            await trim(service)
+            await trim(service, self._retention)
         elif records:
             self._writer.append(records)
 

@@ -5,21 +5,38 @@ import re
 import shutil
 
 from bus.service import Service
-from schemas.events import BatchesBuilt
+from schemas.events import BatchesBuilt, Event, StepCommitted
 from schemas.payload import GROUPS_PER_BUCKET
 
 _CHECKPOINT = re.compile(r"step_([0-9]+)")
 
 
-async def trim(service: Service) -> None:
-    """Call only when the ledger has read nothing beyond the synced recording. It needs no memory of earlier calls."""
+class Retention:
+    """Which groups' payloads `recording.keep_steps` lets go. What a restart forgets is deleted a little later."""
+
+    def __init__(self, keep_steps: int | None) -> None:
+        self._keep_steps = keep_steps
+        self._first_pending: dict[int, int] = {}
+        """By step: every group before this one was settled by then."""
+
+    def note(self, event: Event) -> None:
+        if self._keep_steps is not None and isinstance(event, StepCommitted):
+            self._first_pending[event.step] = min(event.books.pending, default=event.books.opened)
+
+    def first_kept_group(self, checkpoint_step: int) -> int:
+        old = [step for step in self._first_pending if step <= checkpoint_step - (self._keep_steps or 0)]
+        return max((self._first_pending.pop(step) for step in old), default=0)
+
+
+async def trim(service: Service, retention: Retention) -> None:
+    """Call only when the ledger has read nothing beyond the synced recording."""
     horizon = service.ledger.horizon
     if not horizon.step:
         return
     await _trim_log(service)
     await service.payloads.purge_buckets("batches", below=horizon.step + 1)
     await service.payloads.purge_buckets("groups", below=horizon.group // GROUPS_PER_BUCKET)
-    await asyncio.to_thread(_delete_files, service, horizon.step)
+    await asyncio.to_thread(_delete_files, service, horizon.step, retention.first_kept_group(horizon.step))
 
 
 async def _trim_log(service: Service) -> None:
@@ -31,7 +48,8 @@ async def _trim_log(service: Service) -> None:
     await streams.purge(streams.log, f"log.{BatchesBuilt.topic}.>", before=ledger.horizon.sequence)
 
 
-def _delete_files(service: Service, step: int) -> None:
+def _delete_files(service: Service, step: int, first_kept_group: int) -> None:
+    service.payloads.files.delete_buckets("groups", below=first_kept_group // GROUPS_PER_BUCKET)
     service.payloads.files.delete_buckets("batches", below=step + 1)
     complete = sorted(
         (int(match[1]), path)

@@ -29,6 +29,7 @@ from schemas.events import (
     batches_subject,
     new_label,
 )
+from schemas.replay import last_step
 from schemas.routed_experts import MoeLayout
 from schemas.run_dir import RunDir, move_into_place, sync, write_atomically
 
@@ -58,6 +59,7 @@ class TrainerSession:
             raise RunError(f"the trainer has {ranks} ranks, but trainer.ranks is {config.trainer.ranks}")
         self.config = config
         self.run_dir = run_dir
+        self._last_step = last_step(config.max_steps, run_dir)
         self._rank, self._ranks = rank, ranks
         self._pulse = Pulse("trainer", f"{name or 'trainer'}-rank{rank}" if ranks > 1 else name or "trainer", run_dir)
         self._step_metrics: dict[str, float] = {}
@@ -79,7 +81,7 @@ class TrainerSession:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         with self._stack:
-            if kind is None and self._rank == 0 and self._reported >= self.config.max_steps:
+            if kind is None and self._rank == 0 and self._reported >= self._last_step:
                 self._link.call(self._finish())
 
     def announce_model(self, layout: MoeLayout | None, *, vocab_size: int, max_positions: int | None) -> None:
@@ -90,7 +92,7 @@ class TrainerSession:
         """Each step after `start_step`. The next one is read while this one trains."""
         from consumers.trainer.batches import MicroBatch, Step
 
-        numbers = range(self.start_step + 1, self.config.max_steps + 1)
+        numbers = range(self.start_step + 1, self._last_step + 1)
         ahead = self._link.start(self._read(numbers[0])) if numbers else None
         for number in numbers:
             assert ahead is not None
@@ -142,7 +144,7 @@ class TrainerSession:
 
     def checkpoint_due(self, step: int) -> bool:
         """By the config, or because the job is near its time limit. Ranks may differ on the latter: go by rank 0."""
-        scheduled = step % self.config.checkpoint.every == 0 or step == self.config.max_steps
+        scheduled = step % self.config.checkpoint.every == 0 or step == self._last_step
         return scheduled or self.run_dir.checkpoint_request.exists()
 
     def save_checkpoint(self, step: int, save: Save) -> None:
@@ -166,8 +168,10 @@ class TrainerSession:
         ]
         self.start_step = self._reported = saved.step if isinstance(saved, CheckpointSaved) else 0
         self.checkpoint_path = self.run_dir.inside(saved.path) if isinstance(saved, CheckpointSaved) else None
-        self._publish_from = min(wanted.step, self.config.max_steps) if isinstance(wanted, WeightsPublished) else 0
+        self._publish_from = min(wanted.step, self._last_step) if isinstance(wanted, WeightsPublished) else 0
         self._base_label = wanted.label if isinstance(wanted, WeightsPublished) and wanted.path is None else None
+        if self.run_dir.replay.exists():  # No engine would load the others.
+            self._publish_from = self._last_step
         if self.checkpoint_path and not self.checkpoint_path.is_dir():
             raise RunError(f"the run's checkpoint {self.checkpoint_path} is missing")
 

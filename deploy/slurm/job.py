@@ -9,12 +9,13 @@ import sys
 import time
 from contextlib import suppress
 
+from deploy.disk_estimate import disk_estimate
 from deploy.display import PlainLines, say
 from deploy.failures import ProcessFailed, exit_code, explaining_os_errors
 from deploy.node import live_files
 from deploy.placement import Purpose
 from deploy.preflight import preflight
-from deploy.resuming import adopt, final_weights
+from deploy.resuming import adopt, final_weights, release_bus
 from deploy.run_view import REFRESH_S, RunView
 from deploy.slurm.board import Board, NodeReport, agreed_placement
 from deploy.slurm.commands import node_addresses, slurm
@@ -46,6 +47,8 @@ def run_job(run_dir: RunDir, purpose: Purpose) -> int:
             return 0
         adopt(run_dir, config, identity)
         say(f"job {os.environ['SLURM_JOB_ID']} on {', '.join(addresses)}; run directory: {run_dir.path}")
+        if purpose == "train":
+            say(disk_estimate(config, run_dir))
         _clear(run_dir)
         board = Board(run_dir.live / "job" / secrets.token_hex(4))
         board.write_addresses(addresses)
@@ -54,6 +57,7 @@ def run_job(run_dir: RunDir, purpose: Purpose) -> int:
         finally:
             _clear(run_dir)
     if finished:
+        release_bus(config, run_dir)
         say("\n".join(closing_lines(run_dir, read_progress(run_dir), time.monotonic() - started)))
         return 0
     if signal.SIGTERM in signals:

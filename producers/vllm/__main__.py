@@ -1,6 +1,5 @@
 """`python -m producers.vllm`: this process becomes stock vLLM's API server for one rank."""
 
-import json
 import logging
 import os
 import shlex
@@ -14,8 +13,9 @@ from producers.vllm import middleware
 from producers.vllm.command import Rank, vllm_arguments, vllm_variables
 from schemas.config.options import service_command
 from schemas.config.run import RunConfig
-from schemas.errors import ConfigError, ModelError
+from schemas.errors import ConfigError
 from schemas.live import EngineRole
+from schemas.model_settings import read_settings
 from schemas.run_dir import RunDir, move_into_place
 
 _SIDE_CHANNEL_PORT = 5600
@@ -68,10 +68,6 @@ def main(
 def _become_vllm(config: RunConfig, run_dir: RunDir, rank: Rank, *, gated: bool) -> None:
     own = run_dir.live / f"vllm-{rank.number}"
     directory = _draw_weights(config, own / "model") if config.model.random_init else config.model.directory
-    try:
-        settings = json.loads((Path(directory) / "config.json").read_bytes())
-    except (OSError, ValueError) as error:
-        raise ModelError(f"cannot read {config.model.name}; is it downloaded? {error}") from None
     _ = run_dir.credential
     env = os.environ | vllm_variables(config, rank)
     env |= {
@@ -82,7 +78,7 @@ def _become_vllm(config: RunConfig, run_dir: RunDir, rank: Rank, *, gated: bool)
         middleware.LOAD_TIMEOUT_VARIABLE: str(config.inference.admin_timeout_s),
     }
     python = config.inference.vllm.python or sys.executable
-    command = [python, "-m", "producers.vllm.entry", *vllm_arguments(config, rank, directory, settings)]
+    command = [python, "-m", "producers.vllm.entry", *vllm_arguments(config, rank, directory, read_settings(directory))]
     logging.getLogger("rollbus.engine").info("%s", shlex.join(command))
     try:
         os.execvpe(python, command, env)

@@ -9,9 +9,8 @@ from schemas.config.run import RunConfig
 from schemas.config.vllm import VllmRoleConfig
 from schemas.errors import ConfigError
 from schemas.live import EngineRole
+from schemas.model_settings import Settings, expert_count, route_bytes
 
-_EXPERT_COUNTS = ("num_experts", "moe_num_experts", "n_routed_experts", "num_local_experts")
-_TOP_KS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k", "top_k")
 _DEFAULT_BLOCK_SIZE = 16
 _OWN_KEYS = {
     "model": "model.name",
@@ -43,8 +42,7 @@ class Rank:
     side_channel_port: int | None = None
 
 
-def vllm_arguments(config: RunConfig, rank: Rank, model_directory: str, model_settings: dict[str, Any]) -> list[str]:
-    """`model_settings` is the model's `config.json`."""
+def vllm_arguments(config: RunConfig, rank: Rank, model_directory: str, model: Settings) -> list[str]:
     inference, theirs = config.inference, users_arguments(config, rank.role)
     ours: dict[str, Any] = {
         "model": model_directory,
@@ -62,7 +60,7 @@ def vllm_arguments(config: RunConfig, rank: Rank, model_directory: str, model_se
         "generation_config": "vllm",  # A model's own sampling defaults would change the policy.
         "disable_uvicorn_access_log": True,
         **_parallelism(config, rank),
-        **_routes(config, model_settings.get("text_config") or model_settings, theirs),
+        **_routes(config, model, theirs),
     }
     if rank.role != "both":
         ours["kv_transfer_config"] = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
@@ -121,15 +119,13 @@ def _parallelism(config: RunConfig, rank: Rank) -> dict[str, Any]:
     return arguments
 
 
-def _routes(config: RunConfig, model: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
+def _routes(config: RunConfig, model: Settings, theirs: dict[str, Any]) -> dict[str, Any]:
     """vLLM refuses to return the routes of a dense model."""
-    experts = _first_count(model, _EXPERT_COUNTS)
-    if not (config.with_routes and experts):
+    if not (config.with_routes and expert_count(model)):
         return {}
     arguments: dict[str, Any] = {"enable_return_routed_experts": True}
     if blocks := config.inference.routed_experts_replay_max_blocks:
-        row_bytes = _first_count(model, ("num_hidden_layers",)) * _first_count(model, _TOP_KS) * (1 + (experts > 256))
-        if not row_bytes:
+        if not (row_bytes := route_bytes(model)):
             raise ConfigError(
                 "inference.routed_experts_replay_max_blocks: the model's config.json does not give its layers and top-k; "
                 "set inference.vllm.args.aux_output_config.max_bytes"
@@ -138,11 +134,6 @@ def _routes(config: RunConfig, model: dict[str, Any], theirs: dict[str, Any]) ->
             "max_bytes": blocks * int(theirs.get("block_size", _DEFAULT_BLOCK_SIZE)) * row_bytes
         }
     return arguments
-
-
-def _first_count(model: dict[str, Any], names: tuple[str, ...]) -> int:
-    value = next((model[name] for name in names if model.get(name)), 0)
-    return int(max(value) if isinstance(value, list) else value)
 
 
 def _merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:

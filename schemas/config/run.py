@@ -77,6 +77,11 @@ class BusConfig(Section):
     """The client certificate's key."""
 
 
+class RecordingConfig(Section):
+    keep_steps: NonNegativeInt | None = None
+    """Delete the payloads of groups that were settled more than this many steps before the last complete checkpoint. Unset, all are kept. Events always are."""
+
+
 class PackerConfig(Section):
     processes: PositiveInt = 1
     """Packers to start."""
@@ -110,6 +115,7 @@ class RunConfig(Section):
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     inference: InferenceConfig = Field(default_factory=InferenceConfig)
     bus: BusConfig = Field(default_factory=BusConfig)
+    recording: RecordingConfig = Field(default_factory=RecordingConfig)
     supervisor: SupervisorConfig = Field(default_factory=SupervisorConfig)
     slurm: SlurmConfig = Field(default_factory=SlurmConfig)
 

@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from bus.connection import connect
 from bus.payloads import PayloadStore
+from bus.service import background
 from bus.streams import create_streams
 from schemas.errors import PayloadError, RunError
 from schemas.payload import batch_bucket, group_bucket
@@ -81,3 +82,26 @@ async def test_a_failing_disk_is_not_taken_for_a_lost_payload(streams, run_dir):
         store.files.is_whole(payload)
     with pytest.raises(RunError, match="cannot write"):
         await store.put(BUCKET, [[noise(2 << 20)]])
+
+
+@pytest.mark.parametrize("spill_bytes", [1 << 20, 1 << 30], ids=["spilled", "on the bus"])
+async def test_a_rollout_of_120_mb_crosses_a_stock_server_while_beats_flow(joined, spill_bytes):
+    routes, beats = np.random.default_rng(0).integers(256, size=120_000_000, dtype=np.uint8), 0
+
+    async def beat(client):
+        nonlocal beats
+        while True:
+            await client.request("$JS.API.INFO", timeout=60)
+            beats += 1
+
+    async with (
+        joined(f"bus.spill_bytes={spill_bytes}") as service,
+        background(beat(service.log.streams.connection.client)),
+    ):
+        payload = await service.payloads.put("groups/0", [[routes]])
+        while_writing = beats
+        arrived = await service.payloads.read(payload, 0)
+
+        assert 0 < while_writing < beats  # Neither call held the event loop from its start to its end.
+    assert payload.on_bus == (spill_bytes > len(routes))
+    assert np.array_equal(arrived, routes)

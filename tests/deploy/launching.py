@@ -10,8 +10,10 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import psutil
+from click.testing import CliRunner
 
 from bus.recording import Recording
+from deploy.cli.main import main
 from schemas.run_dir import RunDir
 from tests.waiting import wait_until
 
@@ -35,6 +37,22 @@ def read_metrics(out):
     path = out / "metrics.jsonl"
     lines = path.read_text().splitlines(keepends=True) if path.exists() else []
     return [json.loads(line) for line in lines if line.endswith("\n")]
+
+
+def rollbus(*arguments, code=0):
+    """The output of a command that starts nothing."""
+    result = CliRunner().invoke(main, list(map(str, arguments)))
+    assert result.exit_code == code, result.output or repr(result.exception)
+    return result.stdout if code == 0 else result.output
+
+
+def assert_whole(run, steps):
+    """The books balance, and each step was trained once."""
+    books = json.loads(rollbus("audit", run.out, "--json"))
+    assert [line["step"] for line in run.metrics] == list(range(1, steps + 1))
+    assert (books["steps"], books["trained_twice"]) == (steps, 0)
+    assert books["opened"] == books["trained"] + sum(books["dropped"].values()) + books["pending"]
+    return books
 
 
 def recorded(run, kind):

@@ -15,7 +15,7 @@ import psutil
 import pytest
 from click.testing import CliRunner
 
-from deploy.cli import main
+from deploy.cli.main import main
 from schemas.config.loading import load_config
 from schemas.config.run import demo_config_path
 from tests.deploy.launching import FREE_PORTS, alive, listening

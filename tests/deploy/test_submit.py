@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from deploy.cli import main
+from deploy.cli.main import main
 from deploy.placement import Node
 from deploy.plan import plan
 from deploy.slurm.layout import count_nodes, place_job

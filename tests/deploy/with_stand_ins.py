@@ -3,7 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from deploy import cli, node, plan
+from deploy import node, plan
+from deploy.cli.main import main
 
 
 def stand_in(spec):
@@ -17,4 +18,4 @@ def stand_in(spec):
 
 
 node.plan = lambda *args, **options: [stand_in(spec) for spec in plan.plan(*args, **options)]
-cli.main()
+main()

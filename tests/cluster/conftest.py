@@ -1,4 +1,4 @@
-"""A real SLURM of four nodes on loopback. `make test-slurm` installs it."""
+"""A real SLURM of four nodes on loopback. `make test-cluster` installs it."""
 
 import os
 import re
@@ -30,7 +30,7 @@ def cluster():
         pytest.skip("the SLURM sandbox needs root")
     if subprocess.run(["unshare", "--uts", "true"]).returncode:
         pytest.skip("the SLURM sandbox needs `unshare --uts`, which this container forbids")
-    assert shutil.which("slurmctld"), "SLURM is not installed; run `make test-slurm`"
+    assert shutil.which("slurmctld"), "SLURM is not installed; run `make test-cluster`"
     with tempfile.TemporaryDirectory(dir="/tmp") as directory, pytest.MonkeyPatch.context() as patch:  # A short path.
         patch.setenv("SLURM_CONF", shlex.split(output_of(SANDBOX, "up", directory, "4"))[1].partition("=")[2])
         try:
@@ -94,8 +94,8 @@ def submit(cluster, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def envoy_bin():
-    """The directory of an environment with Envoy, and with what the test picker needs."""
-    directory = Path(__file__).parents[2] / ".venv-envoy" / "bin"
-    assert (directory / "envoy").exists(), "Envoy is not installed; run `make test-slurm`"
+def servers():
+    """The directory of an environment with Envoy, a current nats-server, and what the test picker needs."""
+    directory = Path(__file__).parents[2] / ".venv-servers" / "bin"
+    assert (directory / "envoy").exists(), "Envoy is not installed; run `make test-cluster`"
     return directory

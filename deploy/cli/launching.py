@@ -1,16 +1,15 @@
-"""The `rollbus` command. Each command imports what it needs when it runs, so that `--help` is instant."""
+"""The commands that start a run from a config."""
 
-import json
 import secrets
 import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
-from schemas.errors import RollbusError
+from deploy.cli.options import set_option
 
 if TYPE_CHECKING:
     from deploy.placement import Purpose
@@ -19,30 +18,7 @@ if TYPE_CHECKING:
 
 _RUNS = Path("runs")
 _FREE_PORTS = ("inference.server.port=0", "inference.backend_port=0")
-
-
-class _Commands(click.Group):
-    def invoke(self, ctx: click.Context) -> Any:
-        """End with one message and no traceback on any error of ours."""
-        try:
-            return super().invoke(ctx)
-        except (click.exceptions.Exit, click.ClickException):
-            raise
-        except Exception as raised:
-            from deploy.failures import exit_code
-            from deploy.wording import printable
-
-            error = raised
-            while isinstance(error, ExceptionGroup):
-                error = error.exceptions[0]
-            if not isinstance(error, RollbusError):
-                raise
-            click.echo(f"error: {printable(str(error))}", err=True)
-            sys.exit(exit_code(error))
-
-
 _config_argument = click.argument("config_path", metavar="CONFIG", type=click.Path(path_type=Path))
-_directory_argument = click.argument("directory", metavar="DIR", type=click.Path(path_type=Path))
 
 
 def _launch_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -52,19 +28,10 @@ def _launch_options(command: Callable[..., None]) -> Callable[..., None]:
         type=click.Path(file_okay=False, path_type=Path),
         help="The run directory. By default, a new one under runs/.",
     )
-    overrides = click.option(
-        "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a config key. Repeatable."
-    )
-    return out(overrides(command))
+    return out(set_option(command))
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="rollbus")
-def main() -> None:
-    """Asynchronous reinforcement learning for mixture-of-experts language models."""
-
-
-@main.command()
+@click.command()
 @_launch_options
 def demo(out: Path | None, overrides: Sequence[str]) -> None:
     """Train a tiny model from reward alone.
@@ -77,7 +44,7 @@ def demo(out: Path | None, overrides: Sequence[str]) -> None:
     _launch(demo_config_path(), out, [*_FREE_PORTS, *overrides])
 
 
-@main.command()
+@click.command()
 @_config_argument
 @_launch_options
 def run(config_path: Path, out: Path | None, overrides: Sequence[str]) -> None:
@@ -89,7 +56,7 @@ def run(config_path: Path, out: Path | None, overrides: Sequence[str]) -> None:
     _launch(config_path, out, overrides)
 
 
-@main.command()
+@click.command()
 @_config_argument
 @_launch_options
 def inference(config_path: Path, out: Path | None, overrides: Sequence[str]) -> None:
@@ -100,7 +67,7 @@ def inference(config_path: Path, out: Path | None, overrides: Sequence[str]) -> 
     _launch(config_path, out, overrides, serve=True)
 
 
-@main.command()
+@click.command()
 @_config_argument
 @_launch_options
 @click.option(
@@ -118,21 +85,6 @@ def submit(config_path: Path, out: Path | None, overrides: Sequence[str], dry_ru
     submit(*_open(config_path, out, overrides, serve=inference_only), dry_run=dry_run)
 
 
-@main.command()
-@_directory_argument
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def status(directory: Path, as_json: bool) -> None:
-    """Show how far a run is, and who waits for what."""
-    import msgspec
-
-    from deploy.status import read_status
-    from deploy.wording import printable, status_lines
-    from schemas.run_dir import RunDir
-
-    state = read_status(RunDir(directory))
-    click.echo(json.dumps(msgspec.to_builtins(state)) if as_json else printable("\n".join(status_lines(state))))
-
-
 def _launch(config_path: Path, out: Path | None, overrides: Sequence[str], *, serve: bool = False) -> None:
     from deploy.launcher import launch
 
@@ -148,3 +100,6 @@ def _open(
     config = load_config(config_path, overrides)
     run_dir = RunDir(out or _RUNS / f"{config_path.stem}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")
     return config, run_dir, "serve" if serve else "replay" if run_dir.replay.exists() else "train"
+
+
+COMMANDS = demo, run, inference, submit

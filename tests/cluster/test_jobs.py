@@ -12,11 +12,11 @@ import httpx
 import psutil
 import pytest
 
-from schemas.events import EnginesReported
-from tests.deploy.launching import EXAMPLES, listening, recorded
-from tests.slurm.conftest import output_of
+from schemas.events import CheckpointSaved, EnginesReported
+from tests.cluster.conftest import output_of
+from tests.deploy.launching import EXAMPLES, assert_whole, listening, recorded
 
-pytestmark = pytest.mark.slurm
+pytestmark = pytest.mark.cluster
 TINY = {shape: EXAMPLES / "slurm" / f"tiny_{shape}.toml" for shape in ("single_node", "multi_node", "disaggregated")}
 
 
@@ -44,11 +44,11 @@ def test_each_shape_trains_with_every_engine_and_leaves_nothing(submit, shape, n
     assert job.field("NumNodes") == nodes
 
 
-def test_behind_a_real_envoy_a_job_trains_with_the_endpoints_that_the_picker_is_given(submit, envoy_bin, tmp_path):
+def test_behind_a_real_envoy_a_job_trains_with_the_endpoints_that_the_picker_is_given(submit, servers, tmp_path):
     picker = tmp_path / "epp"
-    picker.write_text(f'#!/bin/sh\nexec {envoy_bin}/python {Path(__file__).with_name("picker.py")} "$@"\n')
+    picker.write_text(f'#!/bin/sh\nexec {servers}/python {Path(__file__).with_name("picker.py")} "$@"\n')
     picker.chmod(0o755)
-    router = [f"inference.router.{each}" for each in ("type=llm-d", f"envoy={envoy_bin}/envoy", f"epp={picker}")]
+    router = [f"inference.router.{each}" for each in ("type=llm-d", f"envoy={servers}/envoy", f"epp={picker}")]
     job = submit(TINY["multi_node"], *router)
     job.wait_until(lambda: "every process is up" in job.log, "the start")
 
@@ -62,12 +62,12 @@ def test_behind_a_real_envoy_a_job_trains_with_the_endpoints_that_the_picker_is_
 
 
 @pytest.mark.parametrize("name", ["multi_node_llmd", "disaggregated_llmd"])
-def test_envoy_accepts_its_config(envoy_bin, tmp_path, name):
+def test_envoy_accepts_its_config(servers, tmp_path, name):
     output_of(
         sys.executable, "-m", "deploy", "submit", EXAMPLES / "slurm" / f"{name}.toml", "--dry-run", "--out", tmp_path
     )
 
-    output_of(envoy_bin / "envoy", "--mode", "validate", "-c", tmp_path / "llm-d" / "envoy.json")
+    output_of(servers / "envoy", "--mode", "validate", "-c", tmp_path / "llm-d" / "envoy.json")
 
 
 @pytest.mark.parametrize("config", sorted((EXAMPLES / "slurm").glob("*.toml")), ids=lambda path: path.stem)
@@ -119,3 +119,18 @@ def test_the_jobs_exit_code_is_the_culprits(submit, tmp_path):
     assert job.wait() == "3:0", job.log
     assert "error: on node3: rollouts-0 exited with code 3" in job.log
     assert not job.survivors()
+
+
+def test_at_the_time_limit_a_job_checkpoints_and_is_requeued_onto_an_empty_broker(submit):
+    job = submit(
+        TINY["single_node"], "max_steps=30", "checkpoint.every=1000", "inference.deployment.engines_per_node=1"
+    )
+    job.wait_until(lambda: job.metrics, "a step")
+
+    output_of("scancel", "--batch", "--signal=USR1", job.id)
+
+    assert job.wait() == "0:0", job.log
+    assert job.field("Restarts") == "1"
+    assert_whole(job, 30)
+    assert recorded(job, CheckpointSaved)[0].step < 30
+    assert len(list((job.out / "recording").iterdir())) == 2

@@ -1,0 +1,1 @@
+"""Reading a recording, with no broker: audit, inspect, export, report, and preparing a replay."""

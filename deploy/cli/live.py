@@ -1,0 +1,56 @@
+"""The commands for a run that is under way."""
+
+import json
+from pathlib import Path
+
+import click
+
+from deploy.cli.options import directory_argument, json_option
+
+
+@click.command()
+@directory_argument
+@json_option
+def status(directory: Path, as_json: bool) -> None:
+    """Show how far a run is, and who waits for what."""
+    import msgspec
+
+    from deploy.status import read_status
+    from deploy.wording import printable, status_lines
+    from schemas.run_dir import RunDir
+
+    state = read_status(RunDir(directory))
+    click.echo(json.dumps(msgspec.to_builtins(state)) if as_json else printable("\n".join(status_lines(state))))
+
+
+@click.command()
+@directory_argument
+def pause(directory: Path) -> None:
+    """Stop generating until `rollbus resume`.
+
+    Requests in flight are frozen and no deadline runs. The trainer finishes the steps that it has. The pause outlasts
+    weight updates and restarts.
+    """
+    _set_paused(directory, True)
+
+
+@click.command()
+@directory_argument
+def resume(directory: Path) -> None:
+    """End a `rollbus pause`.
+
+    To go on with a run that has stopped, use `rollbus run` or `rollbus submit` with its directory as --out.
+    """
+    _set_paused(directory, False)
+
+
+def _set_paused(directory: Path, paused: bool) -> None:
+    import asyncio
+
+    from deploy.pausing import set_paused
+    from schemas.run_dir import RunDir
+
+    click.echo(asyncio.run(set_paused(RunDir(directory), paused)))
+
+
+COMMANDS = status, pause, resume

@@ -1,0 +1,39 @@
+"""The `rollbus` program."""
+
+import sys
+from typing import Any
+
+import click
+
+from deploy.cli import launching, live, recorded
+from schemas.errors import RollbusError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        """End with one message and no traceback on any error of ours."""
+        try:
+            return super().invoke(ctx)
+        except (click.exceptions.Exit, click.ClickException, BrokenPipeError):
+            raise
+        except Exception as raised:
+            from deploy.failures import exit_code
+            from deploy.wording import printable
+
+            error = raised
+            while isinstance(error, ExceptionGroup):
+                error = error.exceptions[0]
+            if not isinstance(error, RollbusError):
+                raise
+            click.echo(f"error: {printable(str(error))}", err=True)
+            sys.exit(exit_code(error))
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="rollbus")
+def main() -> None:
+    """Asynchronous reinforcement learning for mixture-of-experts language models."""
+
+
+for _command in (*launching.COMMANDS, *live.COMMANDS, *recorded.COMMANDS):
+    main.add_command(_command)

@@ -1,0 +1,174 @@
+"""The commands that read a recording. They work on a live run too."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from deploy.cli.options import directory_argument, json_option, set_option
+
+if TYPE_CHECKING:
+    from consumers.archive.history import History
+
+_STEP = click.IntRange(min=1)
+_INDEX = click.IntRange(min=0)
+
+
+@click.command()
+@directory_argument
+@json_option
+def audit(directory: Path, as_json: bool) -> None:
+    """Check that no group was lost or trained twice.
+
+    Exits 1, with the reasons, unless opened = trained + dropped + pending in the recording.
+    """
+    from dataclasses import asdict
+
+    from consumers.archive.audit import audit
+    from consumers.archive.history import read_records
+    from schemas.run_dir import RunDir
+
+    run_dir = RunDir(directory)
+    books = asdict(audit((record.event for record in read_records(run_dir)), whole=not run_dir.replay.exists()))
+    problems = books.pop("problems")
+    lines = [f"{name.replace('_', ' '):<14} {value or 0}" for name, value in books.items()]
+    _print([json.dumps(books)] if as_json else lines + ["the books balance"] * (not problems))
+    for problem in problems:
+        click.echo(f"error: {problem}", err=True)
+    sys.exit(1 if problems else 0)
+
+
+@click.command()
+@directory_argument
+@click.option(
+    "--out",
+    required=True,
+    metavar="DIR2",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="A new run directory.",
+)
+@click.option(
+    "--from",
+    "first",
+    metavar="STEP",
+    type=_STEP,
+    help="Start at the last checkpoint before this step.  [default: the earliest step within reach]",
+)
+@click.option("--to", "last", metavar="STEP", type=_STEP, help="End after this step.  [default: the last recorded]")
+@set_option
+def replay(directory: Path, out: Path, first: int | None, last: int | None, overrides: Sequence[str]) -> None:
+    """Train again on the recorded steps, with no engine.
+
+    The same config gives the same losses. With --set it shows what another learning rate, loss or advantage, or no
+    routing replay, would have made of the same rollouts.
+    """
+    from consumers.archive.replaying import choose_steps, prepare_replay
+    from deploy.launcher import launch
+    from deploy.preflight import preflight
+    from schemas.config.loading import load_config
+
+    history = _open(directory)
+    config = load_config(history.run_dir.config, overrides)
+    if not any(override.startswith("bus.") for override in overrides):  # The run's server may be long gone.
+        config = config.model_copy(update={"bus": type(config.bus)(spill_bytes=config.bus.spill_bytes)})
+    steps = choose_steps(history, first, last, config.max_steps)
+    preflight(config, history.run_dir, "replay")
+    click.echo(
+        f"replaying steps {steps[0]} to {steps[-1]}" + ", from the earliest within reach" * (not first and steps[0] > 1)
+    )
+    sys.exit(launch(config, prepare_replay(history, config, steps, out, portable=False), "replay"))
+
+
+@click.command()
+@directory_argument
+@click.option("--step", type=_STEP, help="Show this step's metrics, groups, drops, engines and weight versions.")
+@click.option("--group", type=_INDEX, help="Show the text and reward of each rollout of this group.")
+@click.option("--rollout", type=_INDEX, help="With --group: show this rollout, with each token's logprob and routes.")
+@json_option
+def inspect(directory: Path, step: int | None, group: int | None, rollout: int | None, as_json: bool) -> None:
+    """Look into a recording.
+
+    Without options, the timeline of steps, weight updates, checkpoints and pauses.
+    """
+    from consumers.archive import text, views
+
+    if (rollout is not None and group is None) or (step and group is not None):
+        raise click.UsageError("give --step, or --group, or --group with --rollout")
+    history = _open(directory)
+    if group is not None and rollout is not None:
+        view = views.rollout_view(history, group, rollout, views.find_decoder(history, _warn))
+        lines = text.rollout_lines(view)
+    elif group is not None:
+        each = list(
+            views.rollout_views(history, history.finished(group), views.find_decoder(history, _warn), routes=False)
+        )
+        view, lines = (
+            views.group_view(history, group) | {"rollouts": each},
+            (line for one in each for line in text.rollout_lines(one)),
+        )
+    elif step:
+        lines = text.step_lines(view := views.step_view(history, step))
+    else:
+        view = {"timeline": views.timeline(history)}
+        lines = text.timeline_lines(view["timeline"])
+    _print([json.dumps(view)] if as_json else lines)
+
+
+@click.command()
+@directory_argument
+@click.option("--step", type=_STEP, help="Only this step's rollouts.  [default: all, trained on or not]")
+@click.option("--routes", is_flag=True, help="Include each token's experts.")
+@click.option("--bundle", is_flag=True, help="Write --step as a directory that `rollbus replay` takes on any machine.")
+@click.option(
+    "--out", type=click.Path(path_type=Path), help="A new file, or the bundle's directory.  [default: standard output]"
+)
+def export(directory: Path, step: int | None, routes: bool, bundle: bool, out: Path | None) -> None:
+    """Write rollouts as JSON Lines, or a step as a bundle.
+
+    A bundle holds the last checkpoint before its step, and the rollouts of the steps since.
+    """
+    from consumers.archive.exporting import export_rollouts
+    from consumers.archive.replaying import choose_steps, prepare_replay
+    from deploy.failures import explaining_os_errors
+
+    if bundle and not (step and out):
+        raise click.UsageError("--bundle needs --step and --out")
+    history = _open(directory)
+    if bundle and step and out:
+        steps = choose_steps(history, step, step, history.config.max_steps)
+        with explaining_os_errors("write the bundle"):
+            prepare_replay(history, history.config, steps, out, portable=True)
+        click.echo(f"wrote steps {steps[0]} to {steps[-1]} to {out}")
+    else:
+        lines = export_rollouts(history, step, routes=routes, warn=_warn)
+        if out is None:
+            return _print(lines)
+        with explaining_os_errors("write the rollouts"), out.open("x") as file:
+            file.writelines(f"{line}\n" for line in lines)
+    return None
+
+
+def _open(directory: Path) -> "History":
+    from consumers.archive.history import History
+    from schemas.run_dir import RunDir
+
+    return History(RunDir(directory))
+
+
+def _print(lines: Iterable[str]) -> None:
+    from deploy.wording import printable
+
+    for line in lines:
+        click.echo(line if line.isprintable() else printable(line))
+
+
+def _warn(message: str) -> None:
+    from deploy.wording import printable
+
+    click.echo(f"warning: {printable(message)}", err=True)
+
+
+COMMANDS = audit, replay, inspect, export

@@ -1,0 +1,49 @@
+"""A run on three NATS servers that loses the leader of its log."""
+
+import asyncio
+from contextlib import ExitStack
+
+import pytest
+
+from bus.connection import connect
+from router.ports import PortClaims
+from schemas.config.run import BusConfig
+from schemas.run_dir import RunDir
+from tests.broker import Broker
+from tests.deploy.launching import assert_whole
+
+pytestmark = pytest.mark.cluster
+
+
+async def leader_and_streams(urls, run):
+    async with connect(BusConfig(url=urls)) as connection:
+        streams = await connection.call("list", connection.js.streams_info)
+    log = [each for each in streams if each.config.name == f"rollbus-{RunDir(run.out).namespace}-log"]
+    return log[0].cluster.leader if log else None, len(streams)
+
+
+def test_a_run_ends_whole_when_the_leader_dies_and_then_gives_its_streams_back(launch, servers, tmp_path):
+    with ExitStack() as stack:
+        claims = stack.enter_context(PortClaims())
+        routes = [f"nats://127.0.0.1:{claims.claim('127.0.0.1', 0, key='a route')}" for _ in range(3)]
+        brokers = {}
+        for name, route in zip("abc", routes, strict=True):
+            options = ["--name", name, "--cluster_name", "test", "--cluster", route, "--routes", ",".join(routes)]
+            brokers[name] = stack.enter_context(Broker(tmp_path / name, *options, program=servers / "nats-server"))
+        urls = [broker.url for broker in brokers.values()]
+        run = launch(
+            "max_steps=20",
+            f"bus.url={urls}",
+            "bus.replicas=3",
+            "packer.processes=2",
+            "rollouts.group_size=64",
+            "packer.groups_per_step=4",
+        )
+        run.wait_until(lambda: len(run.metrics) >= 5, "step 5")
+
+        brokers[asyncio.run(leader_and_streams(urls, run))[0]].kill()
+
+        assert len(run.metrics) < 20
+        assert run.wait() == 0, run.output
+        assert assert_whole(run, 20)["trained"] == 80
+        assert asyncio.run(leader_and_streams(urls, run)) == (None, 0)

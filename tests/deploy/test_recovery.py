@@ -1,0 +1,72 @@
+"""A real run through an operator's pause, the loss of everything but its directory, and a replay."""
+
+import json
+import shutil
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from schemas.events import GroupsOpened
+from tests.deploy.launching import alive, assert_whole, recorded, rollbus
+from tests.waiting import wait_until
+
+SMALL = ["inference.deployment.engines_per_node=1", "packer.groups_per_step=8"]
+
+
+def test_a_pause_outlasts_restarts_and_every_time_out_and_a_worker_can_join(launch):
+    run = launch("max_steps=40", "rollouts.timeout_s=30", "rollouts.worker_timeout_s=2", *SMALL)
+    run.wait_until(lambda: run.metrics, "a step")
+
+    assert rollbus("pause", run.out) == "paused\n"
+    paused_at = time.monotonic()
+    joiner = subprocess.Popen([sys.executable, "-m", "producers.rollouts", "--out", run.out, "--name", "joiner"])
+    try:
+        for name in "engine_admin", "nats":
+            psutil.Process(run.processes[name]["pid"]).kill()
+        run.wait_until(lambda: run.output.count("; restart") == 2, "the restarts")
+        opened = recorded(run, GroupsOpened)
+        time.sleep(max(0, paused_at + 31 - time.monotonic()))
+        assert recorded(run, GroupsOpened) == opened
+        assert json.loads(rollbus("status", run.out, "--json"))["progress"]["paused"]
+        assert rollbus("resume", run.out) == "resumed\n"
+
+        assert run.wait() == 0, run.output
+    finally:
+        joiner.kill()
+        joiner.wait()
+    assert assert_whole(run, 40)["dropped"].keys() <= {"stale"}
+    assert any(event.worker.startswith("joiner") for event in recorded(run, GroupsOpened))
+    assert "no training run is live" in rollbus("pause", run.out, code=2)
+
+
+def test_a_moved_copy_of_a_killed_run_goes_on_and_replays_to_the_same_losses(launch, tmp_path):
+    settings = ["max_steps=20", "checkpoint.every=4", "checkpoint.keep=9", "bus.spill_bytes=0", *SMALL]
+    killed = launch(*settings)
+    killed.wait_until(lambda: len(killed.metrics) >= 6, "a step past the checkpoint")
+    processes = killed.descendants()
+    killed.process.kill()
+    wait_until(lambda: not any(map(alive, processes)))
+    assert not list(killed.tmp.iterdir())  # The broker's store has gone too.
+    shutil.copytree(killed.out, tmp_path / "moved")
+    shutil.rmtree(killed.out)
+
+    run = launch(*settings, out="moved")
+
+    assert run.wait() == 0, run.output
+    books = assert_whole(run, 20)
+    tasks = {line["group"]: line["task"] for line in map(json.loads, rollbus("export", run.out).splitlines())}
+    assert len(set(tasks.values())) == len(tasks) >= books["trained"] == 160
+
+    same = launch(command=("replay", run.out), out="same")
+    what_if = launch("trainer.lr=0.02", command=("replay", run.out, "--from", "10", "--to", "12"), out="what-if")
+    assert (same.wait(), what_if.wait()) == (0, 0), same.output + what_if.output
+    assert not list((same.out / "logs").glob("engine*"))
+    for name in "loss", "grad_norm", "tokens":
+        assert [line[name] for line in same.metrics] == pytest.approx([line[name] for line in run.metrics], abs=1e-6)
+    assert [line["step"] for line in what_if.metrics] == [9, 10, 11, 12]
+    assert what_if.metrics[0]["loss"] == pytest.approx(run.metrics[8]["loss"], abs=1e-6)
+    assert what_if.metrics[-1]["loss"] != pytest.approx(run.metrics[11]["loss"], abs=1e-4)
+    assert "loss of 4 steps differs from the recording" in what_if.output
