@@ -90,8 +90,8 @@ class _Recorder:
             self._retention.note(entry.event)
         if any(isinstance(entry.event, CheckpointSaved | RunFinished) for entry in batch):
             await asyncio.to_thread(self._append_durably, records)
-            service.run_dir.checkpoint_request.unlink(missing_ok=True)
             await trim(service, self._retention)
+            service.run_dir.checkpoint_request.unlink(missing_ok=True)
         elif records:
             self._writer.append(records)
 

@@ -1,0 +1,29 @@
+"""The benchmarks run, and notice data that arrives wrong. No figure is asserted."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks.workloads import Arrivals, Workload
+
+
+def test_the_data_path_runs_and_prints_one_object():
+    arguments = ["--workload=short", "--rollouts=64", "--repeats=1", "--json"]
+    output = subprocess.run([sys.executable, "-m", "benchmarks.data_path", *arguments], capture_output=True, check=True)
+
+    figures = json.loads(output.stdout)
+    assert figures["cpu_seconds"] > 0
+    assert figures["stored_over_raw"] > 1
+
+
+def test_a_changed_or_missing_sample_fails_a_benchmark():
+    first, second = samples = Workload(2, 40, 64, 1, routes=True).samples()
+    arrivals = Arrivals(samples)
+
+    assert arrivals.check(first.tokens, first.logprobs, first.routes) == len(first.tokens)
+    with pytest.raises(AssertionError, match="did not arrive"):
+        arrivals.finish()
+    with pytest.raises(AssertionError, match="arrived changed"):
+        arrivals.check(second.tokens, second.logprobs, second.routes[::-1])
