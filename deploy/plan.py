@@ -85,7 +85,8 @@ def _trainers(
             probe=HeartbeatProbe(tuple(heartbeats)),
             after=after,
             env=_env(trainer.gpus),
-            default_env=_torch_threads(config, placement, trainer.node),
+            default_env=_torch_threads(config, placement, trainer.node)
+            | ({"GLOO_SOCKET_IFNAME": "lo"} if nodes == 1 else {}),
             under_torchrun=bool(torchrun),
             team="trainer" if nodes > 1 else None,
         )

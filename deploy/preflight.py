@@ -16,8 +16,10 @@ from producers.vllm.command import users_arguments
 from router.endpoints import admin_credential
 from schemas.config.routers import LlmdConfig
 from schemas.config.run import RunConfig
+from schemas.config.trainer import LOSSES, TrainerConfig
 from schemas.errors import ConfigError, RunError
 from schemas.run_dir import RunDir
+from schemas.user_code import load_callable
 
 
 def check_inputs(config: RunConfig, run_dir: RunDir, purpose: Purpose) -> Mixture | None:
@@ -29,6 +31,8 @@ def check_inputs(config: RunConfig, run_dir: RunDir, purpose: Purpose) -> Mixtur
         raise ConfigError("inference.external names engines that run already, so there is nothing to serve")
     for role in {slot.role for slot in config.inference.deployment.slots}:
         users_arguments(config, role)
+    if purpose != "serve":
+        _check_trainers_code(config.trainer)
     if purpose != "train":
         return None
     load_advantage(config.packer.advantage)
@@ -56,6 +60,13 @@ def preflight(config: RunConfig, run_dir: RunDir, purpose: Purpose) -> Identity:
     if purpose != "serve" and config.bus.url:
         asyncio.run(check_server(config.bus))
     return check_contents(config, run_dir, purpose, mixture)
+
+
+def _check_trainers_code(trainer: TrainerConfig) -> None:
+    if trainer.loss.type not in LOSSES:
+        load_callable(trainer.loss.type, key="trainer.loss.type", builtins=dict.fromkeys(LOSSES, print))
+    if trainer.loop:
+        load_callable(trainer.loop, key="trainer.loop", builtins={})
 
 
 def _check_programs(config: RunConfig, purpose: Purpose) -> None:

@@ -16,6 +16,8 @@ class PlacedSample(Struct, frozen=True, array_like=True):
     advantage: float
     routes: Payload | None
     """Its rows from before truncation. The first `length - 1` apply, as the last token predicts nothing."""
+    group: int
+    rollout: int
 
 
 class PackedBatch(Struct, frozen=True, array_like=True):

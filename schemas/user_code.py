@@ -18,7 +18,7 @@ def load_callable(name: str, *, key: str, builtins: Mapping[str, Callable[..., A
         return builtins[name]
     source, colon, attribute = name.rpartition(":")
     if not colon:
-        raise ConfigError(f"{key} = {name!r}: expected {', '.join(builtins)}, module:name or path/to/file.py:name")
+        raise ConfigError(f"{key} = {name!r}: expected {', '.join([*builtins, 'module:name'])} or path/to/file.py:name")
     if source.endswith(".py") and not Path(source).is_file():
         raise ConfigError(f"{key}: there is no file {source}")
     try:

@@ -20,6 +20,7 @@ from schemas.routed_experts import MoeLayout
 @dataclass(frozen=True, slots=True)
 class _StepSample:
     group: GroupFinished
+    rollout: int
     number: int
     """Within its group."""
     offset: int
@@ -89,7 +90,11 @@ class StepBuilder:
         entries = [self._samples[index] for index in members]
         samples = [
             PlacedSample(
-                min(entry.sample.length, self._max_tokens), entry.advantage, sample_routes(entry.group, entry.number)
+                min(entry.sample.length, self._max_tokens),
+                entry.advantage,
+                sample_routes(entry.group, entry.number),
+                entry.group.group,
+                entry.rollout,
             )
             for entry in entries
         ]
@@ -103,9 +108,9 @@ def _samples(step: CommittedStep) -> list[_StepSample]:
     samples = []
     for group, taken in zip(step.groups, step.manifest.taken, strict=True):
         number = offset = 0
-        for rollout, advantage in zip(group.rollouts, taken.advantages, strict=True):
+        for index, (rollout, advantage) in enumerate(zip(group.rollouts, taken.advantages, strict=True)):
             for sample in rollout.samples:
-                samples.append(_StepSample(group, number, offset, sample, advantage))
+                samples.append(_StepSample(group, index, number, offset, sample, advantage))
                 number, offset = number + 1, offset + sample.length
     return samples
 

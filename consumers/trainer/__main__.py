@@ -1,25 +1,30 @@
 """`python -m consumers.trainer`."""
 
+import gc
+import os
+
 import click
 
 from consumers.trainer.session import TrainerSession
 from schemas.config.options import service_command
 from schemas.config.run import RunConfig
-from schemas.errors import ConfigError
+from schemas.errors import RunError
 from schemas.run_dir import RunDir
+from schemas.user_code import load_callable
 
 
 @service_command
 @click.option("--name", default="trainer", show_default=True, help="What this process is called in the run.")
 def main(config: RunConfig, run_dir: RunDir, name: str) -> None:
     """Train on each step's micro-batches, and publish the new weights."""
-    if config.trainer.ranks > 1:
-        raise ConfigError(f"trainer.ranks = {config.trainer.ranks}: the trainer runs as one process; set it to 1")
-    with TrainerSession(config, run_dir, name=name) as session:
+    rank, ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+    with TrainerSession(config, run_dir, name=name, rank=rank, ranks=ranks) as session:
         # Importing torch takes seconds, which heartbeats and news of a missing server should not wait for.
-        from consumers.trainer.loop import train
-
+        train = load_callable(config.trainer.loop or "consumers.trainer.loop:train", key="trainer.loop", builtins={})
+        gc.freeze()  # Otherwise each full collection walks all of torch and transformers.
         train(config, session)
+        if session.trained_step < session.last_step:
+            raise RunError(f"trainer.loop returned after reporting step {session.trained_step} of {session.last_step}")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """A step's micro-batches as tensors."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Self
 
@@ -25,6 +26,8 @@ class MicroBatch:
     """`[tokens, moe_layers, top_k]`, uint8 or uint16. None in a run without routes."""
     routed: torch.Tensor
     """True where a row of `routes` came from the engine. The rest are fillers that no loss depends on."""
+    origins: Sequence[tuple[int, int]] = ()
+    """Each sample's group, and its rollout in that group. Padding has none."""
 
     @classmethod
     def from_arrays(cls, batch: GatheredBatch) -> Self:
@@ -36,12 +39,19 @@ class MicroBatch:
             advantages=torch.from_numpy(batch.advantages),
             routes=None if batch.routes is None else torch.from_numpy(batch.routes),
             routed=torch.from_numpy(batch.routed),
+            origins=batch.origins,
         )
 
     @property
     def position_ids(self) -> torch.Tensor:
         """Each token's position in its own sample."""
-        return torch.cat([torch.arange(length, device=self.tokens.device) for length in self.lengths])
+        lengths = torch.tensor(self.lengths, device=self.tokens.device)
+        return torch.arange(len(self.tokens), device=lengths.device) - (lengths.cumsum(0) - lengths)[self.sample_ids]
+
+    @property
+    def sample_ids(self) -> torch.Tensor:
+        """Each token's sample, as an index into `lengths`."""
+        return torch.repeat_interleave(torch.tensor(self.lengths, device=self.tokens.device))
 
     def to(self, device: torch.device | str) -> Self:
         values = {field.name: getattr(self, field.name) for field in fields(self)}

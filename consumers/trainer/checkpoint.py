@@ -2,6 +2,7 @@
 
 Every entry is a tensor under a name that does not depend on how the model is spread over ranks:
 `model.NAME`, `optimizer.NAME.{step,exp_avg,exp_avg_sq}`, `random.RANK.DEVICE` and `step`, which also places the schedule.
+Frozen parameters are left out, since the run's model has them.
 """
 
 import pickle
@@ -11,13 +12,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 
+from consumers.trainer import ranks
 from consumers.trainer.optimizer import Optimizer
 from schemas.errors import RunError
 
@@ -35,7 +36,7 @@ def load_checkpoint(optimizer: Optimizer, step: int, directory: Path) -> None:
         training = _training_state(optimizer)
         if odd := training.keys() ^ {key for key in saved if key.startswith(("model.", "optimizer."))}:
             raise RunError(
-                f"{directory} was written with another model or another trainer.train_only: they differ in {min(odd)}"
+                f"{directory} was written with another model or another trainer.train_only or trainer.lora: they differ in {min(odd)}"
             )
         # A rank or a device that the checkpoint never had keeps its freshly seeded generator.
         random = {key: state for key, state in _random_state().items() if key in saved}
@@ -56,7 +57,7 @@ def _training_state(optimizer: Optimizer) -> dict[str, Tensor]:
 
 
 def _random_state() -> dict[str, Tensor]:
-    rank = dist.get_rank() if dist.is_initialized() else 0
+    rank = ranks.rank()
     state = {f"random.{rank}.cpu": torch.get_rng_state()}
     if torch.cuda.is_available():
         state[f"random.{rank}.cuda"] = torch.cuda.get_rng_state()

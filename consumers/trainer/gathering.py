@@ -25,6 +25,7 @@ class GatheredBatch:
     advantages: NDArray[np.float32]
     routes: NDArray[Any] | None
     routed: NDArray[np.bool_]
+    origins: list[tuple[int, int]]
 
 
 async def gather_batches(store: PayloadStore, payload: Payload) -> list[GatheredBatch]:
@@ -47,6 +48,7 @@ async def gather_batches(store: PayloadStore, payload: Payload) -> list[Gathered
                 advantages=np.repeat(advantages, lengths),
                 routes=await _gather_routes(store, packed, index.layout, routed) if index.layout else None,
                 routed=routed,
+                origins=[(sample.group, sample.rollout) for sample in packed.samples],
             )
         )
     return batches

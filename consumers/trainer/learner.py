@@ -2,18 +2,22 @@
 
 import logging
 import math
-from collections import defaultdict
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from consumers.trainer import ranks
 from consumers.trainer.batches import MicroBatch, Step
-from consumers.trainer.logprobs import score_tokens
-from consumers.trainer.losses import ScoredTokens, grpo_loss, mismatch_kl
+from consumers.trainer.head import Head
+from consumers.trainer.losses import ScoredTokens, load_loss
 from consumers.trainer.optimizer import Optimizer
 from consumers.trainer.packed import Packing, prove_model
 from consumers.trainer.schedule import learning_rate
+from consumers.trainer.tally import Tally
 from schemas.config.run import RunConfig
+from schemas.errors import ConfigError
+from schemas.model_settings import expert_count
 
 log = logging.getLogger("rollbus.trainer")
 
@@ -23,10 +27,15 @@ _CHEAP_PADDING = 1 / 8
 class Learner:
     def __init__(self, model: PreTrainedModel, config: RunConfig) -> None:
         """Raises `ModelError` for a model on which packing or routing replay would not be exact."""
+        trainer = config.trainer
         self._model = model
         self._config = config
-        self._packing = prove_model(model, replay=config.trainer.replay_routes)
-        self.optimizer = Optimizer(model, config.trainer)
+        self._loss = load_loss(trainer.loss.type)
+        self._has_experts = bool(expert_count(model.config.get_text_config().to_dict()))
+        self._packing = prove_model(model, replay=trainer.replay_routes)
+        self._head = Head(model, temperature=config.sampling.temperature, entropy_grad=trainer.loss.entropy_bonus > 0)
+        ranks.reshard(model)
+        self.optimizer = Optimizer(model, trainer)
 
     def train_on(self, step: Step) -> dict[str, float]:
         """Make the step's one update, and return its metrics."""
@@ -40,48 +49,39 @@ class Learner:
 
     def accumulate_gradient(self, step: Step) -> dict[str, float]:
         """Leave the gradient of the step's mean loss with the optimiser, and return the step's means."""
-        loss_tokens = max(step.loss_tokens, 1)
-        sums: defaultdict[str, Tensor | float] = defaultdict(float)
+        tally = Tally(self._model.device)
         for batch in step.micro_batches:
-            for name, value in self._forward_backward(batch.to(self._model.device), loss_tokens).items():
-                sums[name] += value
+            self._forward_backward(batch.to(self._model.device), step, tally)
             self.optimizer.collect_gradients()
-        means = {name: float(sums[name]) / loss_tokens for name in ("loss", "entropy", "mismatch_kl")}
-        return means | {"route_disagreement": float(sums["disagreeing_rows"]) / max(float(sums["routed_rows"]), 1)}
+        return tally.metrics(step.loss_tokens, has_experts=self._has_experts)
 
-    def _forward_backward(self, batch: MicroBatch, loss_tokens: int) -> dict[str, Tensor | float]:
-        """Returns sums, which add up over micro-batches and ranks. A filler takes the same path, and adds zeros."""
-        trainer = self._config.trainer
-        forward = self._packing_for(batch).forward(
-            self._model, batch.tokens, batch.lengths, batch.routes, replay=trainer.replay_routes
-        )
-        with forward as out:
-            tokens, entropy = self._score(out.flatten(out.output.logits), batch)
-            loss = grpo_loss(tokens, trainer.loss).sum() - trainer.loss.entropy_bonus * entropy.sum()
-            # Inside the block, because a checkpointed layer reads its routes again.
-            (loss / loss_tokens).backward()
-            sums: dict[str, Tensor | float] = {
-                "loss": loss.detach(),
-                "entropy": entropy.detach().sum(),
-                "mismatch_kl": mismatch_kl(tokens).sum(),
-            }
-            if out.disagrees is not None:
-                real = out.disagrees[batch.routed]
-                sums |= {"disagreeing_rows": real.sum(), "routed_rows": real.numel()}
-        return sums
+    def _forward_backward(self, batch: MicroBatch, step: Step, tally: Tally) -> None:
+        """A filler takes the same path, and adds zeros."""
+        trainer, packing = self._config.trainer, self._packing_for(batch)
+        sampled = batch.loss_mask.nonzero().squeeze(-1)
+        with (
+            self._head.scoring(packing.rows(batch.lengths, sampled - 1), batch.tokens[sampled]) as scores,
+            packing.forward(
+                self._model, batch.tokens, batch.lengths, batch.routes, replay=trainer.replay_routes
+            ) as out,
+        ):
+            logprobs, entropy = scores(out.output.logits)
+            samples, mean_length = batch.sample_ids[sampled], step.loss_tokens / max(step.rollouts, 1)
+            tokens = ScoredTokens(logprobs, batch.logprobs[sampled], batch.advantages[sampled], samples, mean_length)
+            loss = self._token_losses(tokens).sum() - trainer.loss.entropy_bonus * entropy.sum()
+            # Gradients are averaged over ranks. Inside the block, because a checkpointed layer reads its routes again.
+            (loss * ranks.count() / max(step.loss_tokens, 1)).backward()
+            tally.add(batch, tokens, loss, entropy, out.disagrees)
+
+    def _token_losses(self, tokens: ScoredTokens) -> Tensor:
+        if not len(tokens.logprobs):
+            return tokens.logprobs
+        losses = self._loss(tokens, self._config.trainer.loss)
+        if not torch.is_tensor(losses) or losses.shape != tokens.logprobs.shape or not losses.requires_grad:
+            raise ConfigError("trainer.loss.type must return one value for each token, computed from tokens.logprobs")
+        return losses
 
     def _packing_for(self, batch: MicroBatch) -> Packing:
         """Masked attention costs the square of a row's length, so samples of nearly one length get a row each."""
         padded = len(batch.lengths) * max(batch.lengths)
         return Packing.ROW_PER_SAMPLE if padded <= (1 + _CHEAP_PADDING) * len(batch.tokens) else self._packing
-
-    def _score(self, logits: Tensor, batch: MicroBatch) -> tuple[ScoredTokens, Tensor]:
-        """The sampled tokens, each predicted from the position before it, and the policy's entropy at each."""
-        sampled = batch.loss_mask.nonzero().squeeze(-1)
-        logprobs, entropy = score_tokens(
-            logits[sampled - 1],
-            batch.tokens[sampled],
-            temperature=self._config.sampling.temperature,
-            entropy_grad=self._config.trainer.loss.entropy_bonus > 0,
-        )
-        return ScoredTokens(logprobs, batch.logprobs[sampled], batch.advantages[sampled]), entropy

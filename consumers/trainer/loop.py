@@ -4,6 +4,7 @@ from functools import partial
 
 from torch import nn
 
+from consumers.trainer import ranks
 from consumers.trainer.checkpoint import load_checkpoint, save_checkpoint
 from consumers.trainer.export import Exporter
 from consumers.trainer.learner import Learner
@@ -16,6 +17,11 @@ from schemas.routed_experts import MoeLayout
 
 
 def train(config: RunConfig, session: TrainerSession) -> None:
+    with ranks.process_group(config.trainer.ranks):
+        _train(config, session)
+
+
+def _train(config: RunConfig, session: TrainerSession) -> None:
     model = load_model(config)
     learner = Learner(model, config)
     exporter = Exporter(model, load_tokenizer(config.model))
@@ -31,7 +37,7 @@ def train(config: RunConfig, session: TrainerSession) -> None:
     for step in session.steps():
         session.report(step, learner.train_on(step))
         session.publish_weights(step.number, exporter.save)
-        if session.checkpoint_due(step.number):
+        if ranks.any_says(session.checkpoint_due(step.number)):
             session.save_checkpoint(step.number, partial(save_checkpoint, learner.optimizer, step.number))
 
 

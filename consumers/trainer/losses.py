@@ -1,45 +1,96 @@
 """Losses, as pure functions from the sampled tokens of a micro-batch to one value a token.
 
 The caller sums those values over the whole step and divides by its tokens, so no loss depends on the packing.
+A step makes one update, so the one ratio `r`, a token's probability over the sampler's, corrects for both stale weights
+and the engine's arithmetic.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from schemas.config.trainer import LossConfig
+from schemas.user_code import load_callable
 
 
 @dataclass(frozen=True)
 class ScoredTokens:
-    """The sampled tokens of a micro-batch, in order. Each field is float32 `[tokens]`."""
+    """The sampled tokens of a micro-batch, in order. Each tensor is `[tokens]`."""
 
     logprobs: Tensor
     """Under the weights in training, with their gradient."""
     sampler_logprobs: Tensor
     """Under the weights and the engine that sampled them."""
     advantages: Tensor
+    samples: Tensor
+    """Which of the micro-batch's samples each token is in, as int64."""
+    mean_length: float
+    """Sampled tokens in a rollout, on average over the whole step."""
 
     @property
     def log_ratio(self) -> Tensor:
         return self.logprobs - self.sampler_logprobs
 
 
-def grpo_loss(tokens: ScoredTokens, config: LossConfig) -> Tensor:
-    """`-min(r A, clip(r) A)`, with `r` a token's probability over the sampler's, held below `max_ratio`.
+Loss = Callable[[ScoredTokens, LossConfig], Tensor]
 
-    A step makes one update, so this one ratio corrects for both stale weights and the engine's arithmetic.
-    Clipping alone leaves `r` unbounded where the advantage is negative; `max_ratio` closes that side.
-    """
-    # Bounded before `exp`, whose overflow would turn a zero gradient into NaN.
-    ratio = tokens.log_ratio.clamp(max=math.log(config.max_ratio)).exp()
-    clipped = ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
-    return -torch.minimum(ratio * tokens.advantages, clipped * tokens.advantages)
+
+def grpo(tokens: ScoredTokens, config: LossConfig) -> Tensor:
+    """`-min(r A, clip(r) A)`. Clipping alone leaves `r` unbounded where `A` is negative; `max_ratio` closes that side."""
+    return _clipped(_ratio(tokens.log_ratio, config), tokens.advantages, config)
+
+
+def truncated_is(tokens: ScoredTokens, config: LossConfig) -> Tensor:
+    """The policy gradient, weighted by `min(r, max_ratio)`."""
+    return _weighted(_ratio(tokens.log_ratio, config), tokens)
+
+
+def masked_is(tokens: ScoredTokens, config: LossConfig) -> Tensor:
+    """The policy gradient, weighted by `r`, of the tokens whose `r` is within a factor of `max_ratio` of 1."""
+    within = tokens.log_ratio.abs() <= math.log(config.max_ratio)
+    return _weighted(_ratio(tokens.log_ratio, config) * within, tokens)
+
+
+def gspo(tokens: ScoredTokens, config: LossConfig) -> Tensor:
+    """Clips each sample's geometric mean of `r`, and gives every sample the same weight."""
+    _, sample, lengths = tokens.samples.unique_consecutive(return_inverse=True, return_counts=True)
+    means = torch.zeros_like(lengths, dtype=torch.float32).index_add(0, sample, tokens.log_ratio) / lengths
+    return _clipped(_ratio(means, config)[sample], tokens.advantages, config) * tokens.mean_length / lengths[sample]
+
+
+def cispo(tokens: ScoredTokens, config: LossConfig) -> Tensor:
+    """The policy gradient, weighted by `clip(r)`, so that every token keeps a gradient."""
+    return _weighted(tokens.log_ratio.detach().exp().clamp(1 - config.clip_low, 1 + config.clip_high), tokens)
+
+
+def dppo(tokens: ScoredTokens, config: LossConfig) -> Tensor:
+    """`-r A`, but for tokens that it would push further than `max_divergence` in binary total variation."""
+    moved = (tokens.logprobs.exp() - tokens.sampler_logprobs.exp()) * tokens.advantages.sign()
+    return -_ratio(tokens.log_ratio, config) * tokens.advantages * (moved <= config.max_divergence)
+
+
+def load_loss(name: str) -> Loss:
+    builtins = {loss.__name__: loss for loss in (grpo, truncated_is, masked_is, gspo, cispo, dppo)}
+    return load_callable(name, key="trainer.loss.type", builtins=builtins)
 
 
 def mismatch_kl(tokens: ScoredTokens) -> Tensor:
     """`r - log r - 1`, whose mean estimates the KL divergence from the sampler to the trainer."""
     log_ratio = tokens.log_ratio.detach()
     return torch.expm1(log_ratio) - log_ratio
+
+
+def _ratio(log_ratio: Tensor, config: LossConfig) -> Tensor:
+    """Bounded before `exp`, whose overflow would turn a zero gradient into NaN."""
+    return log_ratio.clamp(max=math.log(config.max_ratio)).exp()
+
+
+def _clipped(ratio: Tensor, advantages: Tensor, config: LossConfig) -> Tensor:
+    return -torch.minimum(ratio * advantages, ratio.clamp(1 - config.clip_low, 1 + config.clip_high) * advantages)
+
+
+def _weighted(weights: Tensor, tokens: ScoredTokens) -> Tensor:
+    return -weights.detach() * tokens.advantages * tokens.logprobs

@@ -2,9 +2,10 @@
 
 import difflib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
 from functools import partial
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -14,23 +15,40 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils.logging import disable_progress_bar
 
+from consumers.trainer import ranks
+from consumers.trainer.lora import add_adapters
 from schemas.config.run import ModelConfig, RunConfig
 from schemas.errors import ConfigError, ModelError
+from schemas.model_settings import expert_count, read_settings
 
 
 def load_model(config: RunConfig) -> PreTrainedModel:
-    """The model as an engine holds it, in `model.dtype`, with gradients on for the parameters to train."""
+    """The model as an engine holds it, in `model.dtype`, with gradients on for the parameters to train.
+
+    With several ranks, each reads only its own shard.
+    """
     disable_progress_bar()
+    trainer = config.trainer
+    with _reading(config.model), ExitStack() as stack:
+        source = config.model.source
+        if config.model.random_init:
+            source = stack.enter_context(TemporaryDirectory())
+            _draw(config, source)
+        model = _read(config, source)
     torch.manual_seed(config.seed)
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    with _reading(config.model):
-        model = _draw(config.model, device) if config.model.random_init else _read(config.model, device)
     # Dropout and router jitter would score tokens under another policy than the one that sampled them.
     model.eval()
-    if config.trainer.train_only:
-        _freeze_all_but(model, config.trainer.train_only)
-    if config.trainer.activation_checkpointing:
-        _checkpoint_layers(model)
+    if trainer.train_only:
+        _freeze_all_but(model, trainer.train_only)
+    if trainer.lora:
+        add_adapters(model, trainer.lora, seed=config.seed)
+    if trainer.compile:
+        for layer in _layers(model, "compile"):
+            layer.forward = torch.compile(layer.forward, dynamic=True)
+    if trainer.activation_checkpointing:
+        # transformers' own switch works only in training mode.
+        for layer in _layers(model, "activation_checkpointing"):
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
     return model
 
 
@@ -44,34 +62,52 @@ def load_tokenizer(config: ModelConfig) -> PreTrainedTokenizerBase:
 def _reading(config: ModelConfig) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
         cause = str(error).strip().partition("\n")[0]
-        raise ModelError(f"cannot read the model {config.name}: {cause}") from None
+        raise ModelError(f"cannot load the model {config.name}: {cause}") from None
 
 
-def _draw(config: ModelConfig, device: torch.device) -> PreTrainedModel:
-    """Drawn on the CPU, so that a seed gives the same weights on any device."""
-    model: PreTrainedModel = AutoModelForCausalLM.from_config(
-        AutoConfig.from_pretrained(config.source), dtype=getattr(torch, config.dtype)
+def _draw(config: RunConfig, directory: str) -> None:
+    """On the CPU and into files, so that a seed gives the same weights on any device and any number of ranks."""
+    torch.manual_seed(config.seed)
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.from_pretrained(config.model.source), dtype=getattr(torch, config.model.dtype)
     )
-    torch.nn.Module.to(model, device)
-    return model
+    model.should_save_on_this_rank = lambda *_, **__: True
+    model.save_pretrained(directory)
 
 
-def _read(config: ModelConfig, device: torch.device) -> PreTrainedModel:
+def _placement(config: RunConfig, source: str) -> dict[str, Any]:
+    trainer = config.trainer
+    if ranks.count() == 1:
+        return {"device_map": ranks.device()}
+    experts = expert_count(read_settings(source if config.model.random_init else config.model.directory))
+    if trainer.expert_parallel > 1 and (not experts or experts % trainer.expert_parallel):
+        raise ConfigError(
+            f"trainer.expert_parallel = {trainer.expert_parallel} does not divide the model's {experts} experts"
+        )
+    # Only so are the ranks' gradients added up in float32.
+    mixed = config.model.dtype == "bfloat16"
+    sharding = {"fsdp_size": ranks.count(), "ep_size": trainer.expert_parallel, "fsdp_mixed_precision": mixed}
+    return {"distributed_config": sharding}
+
+
+def _read(config: RunConfig, source: str) -> PreTrainedModel:
+    kernels = {"attn_implementation": config.trainer.attention, "experts_implementation": config.trainer.experts}
     loaded: Any = AutoModelForCausalLM.from_pretrained(
-        config.source,
-        dtype=getattr(torch, config.dtype),
-        device_map=device,
+        source,
+        dtype=getattr(torch, config.model.dtype),
         output_loading_info=True,
         ignore_mismatched_sizes=True,
+        **_placement(config, source),
+        **{name: kernel for name, kernel in kernels.items() if kernel},
     )
     model: PreTrainedModel = loaded[0]
     found = loaded[1]
     # transformers fills such tensors with random numbers and carries on.
     if absent := sorted([*found["missing_keys"], *(name for name, *_ in found["mismatched_keys"])]):
         raise ModelError(
-            f"the model {config.name} has no weights of the right shape for {absent[0]} ({len(absent)} such in all)"
+            f"the model {config.model.name} has no weights of the right shape for {absent[0]} ({len(absent)} such in all)"
         )
     return model
 
@@ -91,10 +127,7 @@ def _freeze_all_but(model: PreTrainedModel, patterns: Sequence[str]) -> None:
             parameters[name].requires_grad_(True)
 
 
-def _checkpoint_layers(model: PreTrainedModel) -> None:
-    """transformers' own switch works only in training mode."""
-    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-    if not layers:
-        raise ConfigError(f"trainer.activation_checkpointing: {type(model).__name__} marks no layers to checkpoint")
-    for layer in layers:
-        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+def _layers(model: PreTrainedModel, key: str) -> list[GradientCheckpointingLayer]:
+    if layers := [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]:
+        return layers
+    raise ConfigError(f"trainer.{key}: {type(model).__name__} marks no layers")

@@ -49,6 +49,10 @@ class Packing(enum.Enum):
     ROW_PER_SAMPLE = "a row for each sample"
     """Padded on the right to the longest sample. It suits any causal model, at the cost of the padding."""
 
+    def rows(self, lengths: Sequence[int], tokens: torch.Tensor) -> torch.Tensor:
+        """Where the tokens of these indices lie in the model's flattened `[batch, tokens]`."""
+        return _places(list(lengths)).to(tokens.device)[tokens] if self is Packing.ROW_PER_SAMPLE else tokens
+
     @contextmanager
     def forward(
         self,

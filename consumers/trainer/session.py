@@ -56,10 +56,10 @@ class TrainerSession:
         self, config: RunConfig, run_dir: RunDir, *, name: str | None = None, rank: int = 0, ranks: int = 1
     ) -> None:
         if ranks != config.trainer.ranks:
-            raise RunError(f"the trainer has {ranks} ranks, but trainer.ranks is {config.trainer.ranks}")
+            raise RunError(f"trainer.ranks = {config.trainer.ranks}, but {ranks} were started; several need torchrun")
         self.config = config
         self.run_dir = run_dir
-        self._last_step = last_step(config.max_steps, run_dir)
+        self.last_step = last_step(config.max_steps, run_dir)
         self._rank, self._ranks = rank, ranks
         self._pulse = Pulse("trainer", f"{name or 'trainer'}-rank{rank}" if ranks > 1 else name or "trainer", run_dir)
         self._step_metrics: dict[str, float] = {}
@@ -81,7 +81,7 @@ class TrainerSession:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         with self._stack:
-            if kind is None and self._rank == 0 and self._reported >= self._last_step:
+            if kind is None and self._rank == 0 and self.trained_step >= self.last_step:
                 self._link.call(self._finish())
 
     def announce_model(self, layout: MoeLayout | None, *, vocab_size: int, max_positions: int | None) -> None:
@@ -92,7 +92,7 @@ class TrainerSession:
         """Each step after `start_step`. The next one is read while this one trains."""
         from consumers.trainer.batches import MicroBatch, Step
 
-        numbers = range(self.start_step + 1, self._last_step + 1)
+        numbers = range(self.start_step + 1, self.last_step + 1)
         ahead = self._link.start(self._read(numbers[0])) if numbers else None
         for number in numbers:
             assert ahead is not None
@@ -107,7 +107,7 @@ class TrainerSession:
         """Record that `step` is trained. Rank 0's `metrics` join the packer's in `metrics.jsonl` and the log."""
         if "step" in metrics:
             raise RunError("no metric may be named `step`: that is the step's number, which a resume relies on")
-        self._reported = step.number
+        self.trained_step = step.number
         if self._rank != 0:
             return
         engines = self._service.ledger.engines
@@ -143,8 +143,8 @@ class TrainerSession:
         self._publish(WeightsPublished(label=label, path=path))
 
     def checkpoint_due(self, step: int) -> bool:
-        """By the config, or because the job is near its time limit. Ranks may differ on the latter: go by rank 0."""
-        scheduled = step % self.config.checkpoint.every == 0 or step == self._last_step
+        """By the config, or because the job is near its time limit. Ranks may differ on the latter, so have them agree."""
+        scheduled = step % self.config.checkpoint.every == 0 or step == self.last_step
         return scheduled or self.run_dir.checkpoint_request.exists()
 
     def save_checkpoint(self, step: int, save: Save) -> None:
@@ -166,12 +166,12 @@ class TrainerSession:
             entry and entry.event
             for entry in (await log.last(CheckpointSaved.topic), await log.last(WeightsPublished.topic))
         ]
-        self.start_step = self._reported = saved.step if isinstance(saved, CheckpointSaved) else 0
+        self.start_step = self.trained_step = saved.step if isinstance(saved, CheckpointSaved) else 0
         self.checkpoint_path = self.run_dir.inside(saved.path) if isinstance(saved, CheckpointSaved) else None
-        self._publish_from = min(wanted.step, self._last_step) if isinstance(wanted, WeightsPublished) else 0
+        self._publish_from = min(wanted.step, self.last_step) if isinstance(wanted, WeightsPublished) else 0
         self._base_label = wanted.label if isinstance(wanted, WeightsPublished) and wanted.path is None else None
         if self.run_dir.replay.exists():  # No engine would load the others.
-            self._publish_from = self._last_step
+            self._publish_from = self.last_step
         if self.checkpoint_path and not self.checkpoint_path.is_dir():
             raise RunError(f"the run's checkpoint {self.checkpoint_path} is missing")
 
@@ -219,7 +219,7 @@ class TrainerSession:
                 await service.until(engines_are_current, "the engine admin to load the last weights")
         except TimeoutError:
             logger.warning("ending the run, though not every engine has loaded the last weights")
-        await service.log.publish(RunFinished(step=self._reported))
+        await service.log.publish(RunFinished(step=self.trained_step))
 
 
 class _Line(msgspec.Struct):

@@ -1,34 +1,63 @@
 """Config of the trainer and its checkpoints."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from schemas.config.section import Section
+from schemas.config.section import CodeName, Section
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
+LOSSES = ("grpo", "truncated_is", "masked_is", "gspo", "cispo", "dppo")
+
+
 class LossConfig(Section):
+    type: CodeName = "grpo"
+    """`grpo`, `truncated_is`, `masked_is`, `gspo`, `cispo`, `dppo`, or your own `loss(tokens, config)`."""
     clip_low: Annotated[float, Field(gt=0, le=1)] = 0.2
-    """A token with a negative advantage gives no gradient once its probability is this share below the sampler's."""
+    """For `grpo`, `gspo` and `cispo`: the ratio to the sampler's probability is clipped at 1 minus this."""
     clip_high: PositiveFloat = 0.2
-    """A token with a positive advantage gives no gradient once its probability is this share above the sampler's."""
+    """And at 1 plus this."""
     max_ratio: Annotated[float, Field(gt=1)] = 3
-    """No token gives a gradient once its probability is this many times the sampler's, whatever its advantage."""
+    """Where `truncated_is` cuts the ratio off. Beyond it `grpo`, `gspo`, `dppo` and `masked_is` give no gradient, nor does the last below its inverse."""
+    max_divergence: Annotated[float, Field(gt=0, le=1)] = 0.2
+    """For `dppo`: a token's probability is not pushed further once it is this far from the sampler's."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """For your own loss."""
     entropy_bonus: NonNegativeFloat = 0
     """The policy's mean entropy at sampled tokens, in nats, is multiplied by this and taken off the loss."""
 
 
+class LoraConfig(Section):
+    rank: PositiveInt = 16
+    """Of each adapter. With this section only the adapters train, and engines get the merged weights."""
+    alpha: PositiveFloat = 32
+    """An adapter's product is scaled by `alpha / rank`."""
+    targets: tuple[str, ...] = Field(default=("*.self_attn.*",), min_length=1)
+    """Shell-style patterns of the linear layers to adapt. Fused experts and the output head cannot be."""
+
+
 class TrainerConfig(Section):
     ranks: PositiveInt = 1
-    """Trainer processes, over all nodes."""
+    """Trainer processes, over all nodes. Several shard the model with FSDP2."""
+    expert_parallel: PositiveInt = 1
+    """Ranks that share out each layer's experts, and send tokens to them. It must divide `ranks` and the experts."""
+    loop: CodeName | None = None
+    """Your own `train(config, session)`, in the place of rollbus's."""
     replay_routes: bool = True
     """Run each token through the experts that the engine used."""
     train_only: tuple[str, ...] = ()
     """Shell-style patterns of the parameter names to train, such as `*.self_attn.*`. Empty, every parameter is trained."""
     activation_checkpointing: bool = False
     """Compute each layer again in the backward pass instead of keeping its activations."""
+    attention: str | None = None
+    """transformers' `attn_implementation`, such as `sdpa`, `eager` or `flash_attention_2`. Unset, its default."""
+    experts: str | None = None
+    """transformers' `experts_implementation`, such as `grouped_mm`, `batched_mm` or `eager`. Unset, its default."""
+    compile: bool = False
+    """Put each decoder layer through `torch.compile`."""
+    lora: LoraConfig | None = None
     loss: LossConfig = Field(default_factory=LossConfig)
     lr: PositiveFloat = 1e-6
     """AdamW's learning rate, at its peak."""
@@ -46,6 +75,14 @@ class TrainerConfig(Section):
     """How the learning rate falls between the warm-up and `max_steps`."""
     min_lr_fraction: Annotated[float, Field(ge=0, le=1)] = 0
     """The share of `lr` that the decay heads for."""
+
+    @model_validator(mode="after")
+    def _settings_go_together(self) -> Self:
+        if self.ranks % self.expert_parallel:
+            raise ValueError(f"expert_parallel = {self.expert_parallel} does not divide ranks = {self.ranks}")
+        if self.lora and self.train_only:
+            raise ValueError("with lora only the adapters train; name their layers in lora.targets, not train_only")
+        return self
 
 
 class CheckpointConfig(Section):

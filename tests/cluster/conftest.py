@@ -83,7 +83,7 @@ def submit(cluster, tmp_path):
     jobs = []
 
     def submit(config, *overrides, flags=(), out="run"):
-        settings = ["slurm.setup=['export OMP_NUM_THREADS=1']", *overrides]
+        settings = ["slurm.setup=['export OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo']", *overrides]
         jobs.append(Job(tmp_path / out, config, *flags, *(f"--set={each}" for each in settings)))
         return jobs[-1]
 

@@ -134,3 +134,14 @@ def test_at_the_time_limit_a_job_checkpoints_and_is_requeued_onto_an_empty_broke
     assert_whole(job, 30)
     assert recorded(job, CheckpointSaved)[0].step < 30
     assert len(list((job.out / "recording").iterdir())) == 2
+
+
+def test_a_trainer_on_two_nodes_is_replaced_whole_when_a_rank_dies(submit):
+    settings = ["max_steps=8", "checkpoint.every=2", "trainer.ranks=2", "slurm.trainer_nodes=2"]
+    job = submit(TINY["single_node"], *settings, "inference.deployment.engines_per_node=1")
+    job.wait_until(lambda: len(job.metrics) >= 3, "a step past the checkpoint")
+
+    psutil.Process(processes_of(job)["trainer-node1"]["pid"]).kill()
+
+    assert job.wait() == "0:0", job.log
+    assert_whole(job, 8)

@@ -102,3 +102,12 @@ def test_a_short_run_on_engines_that_the_user_started_ends_with_no_process_left(
     assert [line["step"] for line in run.metrics] == list(range(1, steps + 1))
     assert run.metrics[0]["mismatch_kl"] < 1e-8  # The engines had another run's weights before.
     assert not list((run.out / "logs").glob("engine-*"))
+
+
+def test_a_plain_loop_in_the_trainers_place_learns(launch):
+    run = launch("max_steps=40", f"trainer.loop={EXAMPLES / 'own_trainer.py'}:train", ONE_ENGINE)
+
+    assert run.wait() == 0, run.output
+    rewards = [line["reward_mean"] for line in run.metrics]
+    assert mean(rewards[-5:]) > mean(rewards[:5]) + 0.03
+    assert (run.out / "checkpoints" / "step_000040" / "state.pt").exists()

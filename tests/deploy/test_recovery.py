@@ -10,6 +10,8 @@ import psutil
 import pytest
 
 from schemas.events import GroupsOpened
+from schemas.live import read_heartbeats
+from schemas.run_dir import RunDir
 from tests.deploy.launching import alive, assert_whole, recorded, rollbus
 from tests.waiting import wait_until
 
@@ -70,3 +72,34 @@ def test_a_moved_copy_of_a_killed_run_goes_on_and_replays_to_the_same_losses(lau
     assert what_if.metrics[0]["loss"] == pytest.approx(run.metrics[8]["loss"], abs=1e-6)
     assert what_if.metrics[-1]["loss"] != pytest.approx(run.metrics[11]["loss"], abs=1e-4)
     assert "loss of 4 steps differs from the recording" in what_if.output
+
+
+def test_a_killed_rank_restarts_its_group_and_one_rank_replays_the_same_gradients(launch):
+    run = launch(
+        "max_steps=10",
+        "checkpoint.every=3",
+        "trainer.ranks=2",
+        "trainer.expert_parallel=2",
+        "packer.max_tokens=96",
+        *SMALL,
+    )
+    run.wait_until(lambda: len(run.metrics) >= 4, "a step past the checkpoint")
+
+    psutil.Process(read_heartbeats(RunDir(run.out))["trainer-rank1"][0].pid).kill()
+
+    assert run.wait() == 0, run.output
+    assert "trainer was ended by signal 9" in run.output or "trainer exited" in run.output
+    assert_whole(run, 10)
+    one_rank = ["trainer.ranks=1", "trainer.expert_parallel=1"]
+    same = launch(*one_rank, command=("replay", run.out), out="same")
+    other = launch(
+        *one_rank,
+        "trainer.loss.type=cispo",
+        "packer.advantage=mean",
+        command=("replay", run.out, "--to", "2"),
+        out="other",
+    )
+    assert (same.wait(), other.wait()) == (0, 0), same.output + other.output
+    norms = [line["grad_norm"] for line in run.metrics]
+    assert [line["grad_norm"] for line in same.metrics] == pytest.approx(norms, rel=1e-4)
+    assert other.metrics[0]["grad_norm"] != pytest.approx(norms[0], rel=0.01)

@@ -31,6 +31,7 @@ class Checkpoint:
 
 def save_checkpoint(path, seed):
     sizes = {"vocab_size": VOCAB, "hidden_size": 64, "head_dim": 32, "max_position_embeddings": MAX_LENGTH}
+    sizes["moe_intermediate_size"] = 32  # vLLM's CPU kernel pads a narrower expert, and then cannot reload it.
     model = tiny_model("qwen3_moe", seed=seed, mlp_only_layers=[1], eos_token_id=EOS, **sizes)
     model.save_pretrained(path)
     _tokenizer().save_pretrained(path)

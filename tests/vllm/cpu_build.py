@@ -14,6 +14,7 @@ _ARGUMENTS = {
 _VARIABLES = {
     "PYTHONPATH": Path(__file__).with_name("plugin"),
     "GLOO_SOCKET_IFNAME": "lo",
+    "TORCHDYNAMO_DISABLE": 1,  # The sampler would compile, which takes a minute and a C++ compiler.
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_ENABLE_V1_MULTIPROCESSING": 0,
     "UCX_TLS": "tcp,self",

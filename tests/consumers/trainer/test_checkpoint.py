@@ -29,7 +29,8 @@ def test_a_resumed_run_is_the_uninterrupted_one_bit_for_bit(tmp_path, settings):
     save_checkpoint(learner.optimizer, 2, tmp_path)
     uninterrupted = finish(model, learner)
 
-    model, learner = start(seed=1, **settings)
+    model, learner = start(**settings)
+    torch.manual_seed(1)
     load_checkpoint(learner.optimizer, 2, tmp_path)
 
     assert_identical(finish(model, learner), uninterrupted)

@@ -1,4 +1,5 @@
 import pytest
+import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
@@ -46,3 +47,19 @@ def test_weights_that_cannot_be_written_are_reported_with_their_place(tmp_path):
 
     with pytest.raises(RunError, match=f"cannot write weights to {tmp_path}"):
         Exporter(load_model(config), load_tokenizer(config.model)).save(tmp_path)
+
+
+def test_adapters_alone_train_and_the_export_is_a_plain_model_with_their_effect(tmp_path):
+    config = run_config(lora={"rank": 2, "targets": ["*.q_proj", "*.layers.0.mlp.*"]})
+    model, base = load_model(config), load_model(run_config()).state_dict()
+    learner, tokens = Learner(model, config), torch.arange(10)[None]
+    for number in (1, 2):
+        learner.train_on(numbered_step(number))
+
+    Exporter(model, load_tokenizer(config.model)).save(tmp_path)
+
+    exported = AutoModelForCausalLM.from_pretrained(tmp_path)
+    torch.testing.assert_close(exported(tokens).logits, model(tokens).logits)
+    changed = {name.split(".")[-2] for name, tensor in exported.state_dict().items() if not tensor.equal(base[name])}
+    assert changed == {"q_proj", "gate_proj", "up_proj", "down_proj"}
+    assert all(".lora_" in name for name in learner.optimizer.weights())

@@ -1,11 +1,13 @@
 import copy
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
 from consumers.trainer.learner import Learner
 from consumers.trainer.model import load_model
+from schemas.errors import ConfigError
 from schemas.moe_blocks import capture_routes
 from tests.consumers.trainer.training import (
     EXPERTS,
@@ -162,3 +164,44 @@ def test_only_the_named_parameters_train(activation_checkpointing):
     }
     assert learner.optimizer.moments().keys() == changed
     assert all(moments["exp_avg"].any() for moments in learner.optimizer.moments().values())
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"attention": "eager", "experts": "eager"},
+        {"experts": "batched_mm", "compile": True, "activation_checkpointing": True},
+    ],
+)
+def test_kernels_and_compiling_change_no_gradient(settings):
+    step = step_of(SAMPLES)
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        _, gradients = accumulate(step, run_config(**settings))
+
+    assert_same_gradients(gradients, accumulate(step, run_config())[1])
+
+
+def test_a_loss_may_be_the_users_own_and_must_give_a_value_for_each_token(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from consumers.trainer.losses import grpo\n"
+        "def scaled(tokens, config): return config.args['by'] * grpo(tokens, config)\n"
+        "def summed(tokens, config): return grpo(tokens, config).sum()\n"
+    )
+    step = step_of(SAMPLES)
+
+    metrics, _ = accumulate(step, run_config(loss={"type": f"{tmp_path}/mine.py:scaled", "args": {"by": 3}}))
+
+    assert metrics["loss"] == pytest.approx(3 * accumulate(step, run_config())[0]["loss"])
+    with pytest.raises(ConfigError, match="one value for each token"):
+        accumulate(step, run_config(loss={"type": f"{tmp_path}/mine.py:summed"}))
+
+
+def test_the_rollout_with_the_token_furthest_from_the_sampler_is_named():
+    spoilt = SAMPLES[1] | {"logprobs": SAMPLES[1]["logprobs"] - 20 * (torch.arange(11) == 6)}
+    step = step_of([SAMPLES[0], spoilt, SAMPLES[2]])
+    step.micro_batches[0] = replace(step.micro_batches[0], origins=[(7, 0), (40, 3), (41, 1)])
+
+    metrics, _ = accumulate(step, run_config())
+
+    assert (metrics["worst_group"], metrics["worst_rollout"]) == (40, 3)
+    assert metrics["worst_log_ratio"] == pytest.approx(20, abs=2)

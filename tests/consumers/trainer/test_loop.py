@@ -1,3 +1,5 @@
+import math
+
 import pytest
 from click.testing import CliRunner
 from safetensors.torch import load_file
@@ -72,9 +74,10 @@ def test_a_model_whose_routes_fit_no_layout_is_refused_with_replay_and_trains_wi
 
     assert session.announced[0] is None
     assert session.metrics[1]["grad_norm"] > 0
+    assert math.isnan(session.metrics[1]["route_disagreement"])
 
 
-def test_several_ranks_are_refused_before_anything_starts(tmp_path):
+def test_several_ranks_without_torchrun_are_refused_before_anything_starts(tmp_path):
     result = CliRunner().invoke(main, ["--out", str(tmp_path / "run"), "--set", "trainer.ranks=2"])
 
     assert result.exit_code == 2

@@ -4,49 +4,84 @@ import pytest
 import torch
 
 from consumers.trainer.logprobs import score_tokens
-from consumers.trainer.losses import ScoredTokens, grpo_loss, mismatch_kl
-from schemas.config.trainer import LossConfig
+from consumers.trainer.losses import ScoredTokens, load_loss, mismatch_kl
+from schemas.config.trainer import LOSSES, LossConfig
 
-CONFIG = LossConfig(clip_low=0.2, clip_high=0.3, max_ratio=4)
+CONFIG = LossConfig(clip_low=0.2, clip_high=0.3, max_ratio=4, max_divergence=0.01)
+RATIOS = [0.01, 0.24, 0.26, 0.79, 0.81, 1.0, 1.29, 1.31, 3.9, 4.1, 15.0]
+SAMPLER = 0.05
 
 
-def by_hand(ratio, advantage):
-    """The loss of one token, and its derivative by the token's log-probability."""
+def clipped(ratio, advantage):
     if advantage > 0 and ratio > 1.3:
         return -1.3 * advantage, 0
     if advantage < 0 and ratio < 0.8:
         return -0.8 * advantage, 0
-    if ratio > 4:
-        return -4 * advantage, 0
-    return -ratio * advantage, -ratio * advantage
+    return (-4 * advantage, 0) if ratio > 4 else (-ratio * advantage, -ratio * advantage)
 
 
-def scored(ratios, advantages):
-    sampler = torch.linspace(-9, -3, len(ratios))
-    return ScoredTokens((sampler + torch.tensor(ratios).log()).requires_grad_(), sampler, torch.tensor(advantages))
+def by_hand(name, ratio, advantage):
+    """The loss of one token, and its derivative by the token's log-probability."""
+    if name == "grpo":
+        return clipped(ratio, advantage)
+    if name == "dppo":
+        moving_away = (advantage > 0 and ratio > 1) or (advantage < 0 and ratio < 1)
+        if moving_away and abs(ratio * SAMPLER - SAMPLER) > 0.01:
+            return 0, 0
+        return -min(ratio, 4) * advantage, -ratio * advantage * (ratio <= 4)
+    weight = {
+        "truncated_is": min(ratio, 4),
+        "masked_is": ratio * (0.25 <= ratio <= 4),
+        "cispo": sorted([0.8, ratio, 1.3])[1],
+    }[name]
+    return -weight * advantage * math.log(ratio * SAMPLER), -weight * advantage
 
 
+def scored(ratios, advantages, samples=None, sampler=math.log(SAMPLER)):  # noqa: B008
+    logprobs = (torch.tensor(ratios).log() + math.log(SAMPLER)).requires_grad_()
+    samples = torch.tensor(samples or range(len(ratios)))
+    return ScoredTokens(logprobs, torch.full_like(logprobs, sampler), torch.tensor(advantages), samples, mean_length=2)
+
+
+@pytest.mark.parametrize("name", [name for name in LOSSES if name != "gspo"])
 @pytest.mark.parametrize("advantage", [-1.5, 0.0, 0.7])
-def test_the_loss_and_its_gradient_match_a_calculation_by_cases(advantage):
-    ratios = [0.01, 0.79, 0.81, 1.0, 1.29, 1.31, 3.9, 4.1, 15.0]
-    tokens = scored(ratios, [advantage] * len(ratios))
+def test_each_loss_and_its_gradient_match_a_calculation_by_cases(name, advantage):
+    tokens = scored(RATIOS, [advantage] * len(RATIOS))
 
-    losses = grpo_loss(tokens, CONFIG)
+    losses = load_loss(name)(tokens, CONFIG)
     losses.sum().backward()
 
-    values, slopes = zip(*(by_hand(ratio, advantage) for ratio in ratios), strict=True)
+    values, slopes = zip(*(by_hand(name, ratio, advantage) for ratio in RATIOS), strict=True)
     assert losses.tolist() == pytest.approx(values, rel=1e-5)
     assert tokens.logprobs.grad.tolist() == pytest.approx(slopes, rel=1e-5)
 
 
-def test_a_ratio_too_large_for_a_float_gives_a_finite_loss_and_no_gradient():
-    tokens = ScoredTokens(torch.zeros(2, requires_grad=True), torch.full((2,), -9999.0), torch.tensor([1.0, -1.0]))
+def test_gspo_is_the_mean_over_samples_of_their_clipped_geometric_mean_ratios():
+    samples = [([0.5, 2.0, 1.1], 1.0), ([1.4], 0.5), ([0.3, 2.9], -2.0)]
+    tokens = scored(
+        [r for ratios, _ in samples for r in ratios], [a for ratios, a in samples for _ in ratios], [0, 0, 0, 2, 5, 5]
+    )
 
-    losses = grpo_loss(tokens, CONFIG)
+    loss = load_loss("gspo")(tokens, CONFIG).sum() / 6
+    loss.backward()
+
+    expected = [
+        (*clipped(math.prod(ratios) ** (1 / len(ratios)), advantage), len(ratios)) for ratios, advantage in samples
+    ]
+    assert loss.item() == pytest.approx(sum(value for value, _, _ in expected) / 3, rel=1e-5)
+    slopes = [slope / length / 3 for _, slope, length in expected for _ in range(length)]
+    assert tokens.logprobs.grad.tolist() == pytest.approx(slopes, rel=1e-5)
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_ratio_too_large_for_a_float_leaves_the_loss_and_its_gradient_finite(name):
+    tokens = scored([1.0, 1.0], [1.0, -1.0], sampler=-9999.0)
+
+    losses = load_loss(name)(tokens, CONFIG)
     losses.sum().backward()
 
-    assert losses.tolist() == pytest.approx([-1.3, 4])
-    assert tokens.logprobs.grad.tolist() == [0, 0]
+    assert losses.isfinite().all()
+    assert tokens.logprobs.grad.isfinite().all()
 
 
 def test_the_mismatch_is_r_less_log_r_less_one():
