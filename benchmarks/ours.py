@@ -16,7 +16,7 @@ from consumers.trainer.link import Link
 from consumers.trainer.session import TrainerSession
 from schemas import events
 from schemas.group_arrays import SampleArrays, group_extents
-from schemas.payload import group_bucket
+from schemas.payload import GROUPS_PER_BUCKET, group_bucket
 
 _STORING_AT_ONCE = 4
 
@@ -92,7 +92,10 @@ async def _publish(service: Service, samples: Sequence[Sample], step: int) -> No
             )
         )
 
-    groups = range(step * count, (step + 1) * count)
+    first = (
+        step * -(-count // GROUPS_PER_BUCKET) * GROUPS_PER_BUCKET
+    )  # In an earlier bucket the same bytes are stored already.
+    groups = range(first, first + count)
     await service.log.publish(events.GroupsOpened(worker="benchmark", groups=list(groups)))
     await asyncio.gather(
         *(publish(group, samples[at * GROUP_SIZE : (at + 1) * GROUP_SIZE]) for at, group in enumerate(groups))

@@ -16,6 +16,7 @@ from schemas.events import (
     DropsCommitted,
     EnginesReported,
     EngineState,
+    Evaluated,
     Event,
     GroupDropped,
     GroupFinished,
@@ -59,6 +60,7 @@ class Ledger:
         self.engines: list[EngineState] = []
         self.paused = False
         self.trained: StepTrained | None = None
+        self.evaluated: Evaluated | None = None
         self.checkpoint: CheckpointSaved | None = None
         self.finished_step = 0
         self.horizon = Horizon(0, 0, 0)
@@ -113,6 +115,8 @@ class Ledger:
                 self.trained = event
             case WeightsPublished() if self.wanted is None or event.step >= self.wanted.step:
                 self.wanted = event
+            case Evaluated():
+                self.evaluated = event
             case EnginesReported():
                 self.engines = event.engines
             case CheckpointSaved() if event.step >= self.checkpoint_step:

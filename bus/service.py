@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import click
@@ -142,6 +143,9 @@ class Service:
                 self.wake()
 
 
+Observer = Callable[[Service, Entry], None]
+
+
 @asynccontextmanager
 async def background(*coroutines: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
     """Run `coroutines` for the length of the block. If one fails, so does the block, with that error."""
@@ -159,8 +163,13 @@ async def background(*coroutines: Coroutine[Any, Any, None]) -> AsyncIterator[No
 
 
 @asynccontextmanager
-async def join(config: RunConfig, run_dir: RunDir, pulse: Pulse, subject: str = ">") -> AsyncIterator[Service]:
-    """Join the run as soon as its log is open, and read up to the present. `subject` narrows what the ledger sees."""
+async def join(
+    config: RunConfig, run_dir: RunDir, pulse: Pulse, subject: str = ">", observer: Observer | None = None
+) -> AsyncIterator[Service]:
+    """Join the run as soon as its log is open, and read up to the present.
+
+    `subject` narrows what the ledger sees. `observer` gets the past entries too.
+    """
     async with connect(config.bus, run_dir) as connection:
         deadline = time.monotonic() + config.supervisor.startup_timeout_s
         with pulse.waiting_for("the recorder (python -m consumers.recorder) to open the log"):
@@ -169,6 +178,8 @@ async def join(config: RunConfig, run_dir: RunDir, pulse: Pulse, subject: str = 
                     raise RunError(f"no recorder opened the log in {config.supervisor.startup_timeout_s:g} s")
                 await asyncio.sleep(0.1)
         service = Service(config, run_dir, pulse, streams)
+        if observer:
+            service.observers.append(partial(observer, service))
         present = await service.log.end(subject)
         async with background(service.follow(subject)):
             await service.reach(present)
@@ -183,12 +194,13 @@ def serve(
     role: str,
     name: str | None,
     subject: str = ">",
+    observer: Observer | None = None,
 ) -> None:
     """Do `work` until the run is finished."""
 
     async def main() -> None:
         pulse = Pulse(role, name, run_dir)
-        async with background(pulse.beat()), join(config, run_dir, pulse, subject) as service:
+        async with background(pulse.beat()), join(config, run_dir, pulse, subject, observer) as service:
 
             async def do_work() -> None:
                 await work(service)

@@ -12,7 +12,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from deploy.wording import detail_lines, printable, step_line
+from deploy.wording import detail_lines, evaluation_lines, printable, step_line
 from schemas.live import Progress
 
 _STEP_LINE_EVERY_S = 3
@@ -68,6 +68,7 @@ class PlainLines:
 
     def __init__(self) -> None:
         self._step = 0
+        self._evaluation: object = {}
         self._step_shown_at = time.monotonic() - _STEP_LINE_EVERY_S
         self._stalled_since = time.monotonic()
         self._patience_s = _FIRST_WAIT_LINE_AFTER_S
@@ -77,6 +78,9 @@ class PlainLines:
 
     def show(self, progress: Progress | None, waits: list[str]) -> None:
         now = time.monotonic()
+        if progress and progress.evaluation != self._evaluation and progress.step < progress.max_steps:
+            self._evaluation = progress.evaluation
+            say("\n".join(evaluation_lines(progress)))
         if progress and progress.step != self._step:
             if now - self._step_shown_at >= _STEP_LINE_EVERY_S and progress.step < progress.max_steps:
                 say(step_line(progress))

@@ -102,6 +102,7 @@ def _services(
         services += [
             (f"rollouts-{index}", "rollouts", "producers.rollouts") for index in range(config.rollouts.processes)
         ]
+        services += [("evaluator", "rollouts", "producers.rollouts.evaluator")] * config.evaluates
     for name, role, module in services:
         yield ProcessSpec(
             name=name,

@@ -4,6 +4,7 @@ import asyncio
 from importlib.util import find_spec
 
 from bus.connection import check_server
+from consumers.monitor.sinks import configured_sinks
 from consumers.packer.advantages import load_advantage
 from deploy.child import find_program
 from deploy.model_files import check_model
@@ -33,6 +34,7 @@ def check_inputs(config: RunConfig, run_dir: RunDir, purpose: Purpose) -> Mixtur
         users_arguments(config, role)
     if purpose != "serve":
         _check_trainers_code(config.trainer)
+        configured_sinks(config, run_dir)
     if purpose != "train":
         return None
     load_advantage(config.packer.advantage)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -34,7 +35,7 @@ def identify(config: RunConfig, mixture: Mixture, model_fingerprint: str) -> Ide
         "seed": str(config.seed),
         "sampling.temperature": str(config.sampling.temperature),
         **{
-            f"env.{name}": f"{_describe_tasks(env)} with a share of {config.env[name].weight / total:.4g}"
+            f"env.{name}": f"{_describe_tasks(env, mixture.indices[name])} with a share of {config.env[name].weight / total:.4g}"
             for name, env in mixture.envs.items()
         },
     }
@@ -94,7 +95,7 @@ def release_bus(config: RunConfig, run_dir: RunDir) -> None:
             asyncio.run(delete())
 
 
-def _describe_tasks(env: Environment) -> str:
-    count = len(env.tasks)
-    prompts = [env.tasks[index].prompt for index in range(0, count, count // _TASKS_SAMPLED + 1)]
+def _describe_tasks(env: Environment, indices: Sequence[int]) -> str:
+    count = len(indices)
+    prompts = [env.tasks[index].prompt for index in indices[:: count // _TASKS_SAMPLED + 1]]
     return f"{count} tasks ({xxh3_64_hexdigest(json.dumps(prompts, sort_keys=True, default=str).encode())})"

@@ -43,11 +43,19 @@ def step_line(progress: Progress) -> str:
 
 def detail_lines(progress: Progress) -> Iterator[str]:
     yield _groups_line(progress)
+    yield from evaluation_lines(progress)
     serving: dict[str | None, list[str]] = {}
     for engine in progress.engines:
         serving.setdefault(engine.label, []).append(engine.name)
     for label, names in serving.items():
         yield f"{', '.join(names)}: serving {label or 'nothing'}"
+
+
+def evaluation_lines(progress: Progress) -> Iterator[str]:
+    if progress.evaluation:
+        values = ((name.removeprefix("eval/"), value) for name, value in progress.evaluation.items() if name != "step")
+        parts = [f"{name} {'none' if value is None else format(value, '.4g')}" for name, value in values]
+        yield f"evaluation of step {progress.evaluation['step']}: {'  '.join(parts)}"
 
 
 def waiting_lines(waiting: dict[str, str]) -> list[str]:
@@ -72,7 +80,7 @@ def closing_lines(run_dir: RunDir, progress: Progress | None, seconds: float) ->
     replay = read_replay(run_dir)
     if progress:
         yield step_line(progress)
-        yield from _comparison(run_dir, replay) if replay else [_groups_line(progress)]
+        yield from _comparison(run_dir, replay) if replay else [_groups_line(progress), *evaluation_lines(progress)]
     yield f"finished in {duration(seconds)}"
     yield f"run directory: {run_dir.path}"
     labels = {engine.label for engine in progress.engines} if progress else set()

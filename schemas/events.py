@@ -193,6 +193,18 @@ class StepTrained(_Event, frozen=True, kw_only=True):
     metrics: dict[str, int | float | None]
 
 
+class Evaluated(_Event, frozen=True, kw_only=True):
+    """The held-out tasks' results, with every token sampled from the weights `label`."""
+
+    topic = "evaluated"
+    label: Label
+    metrics: dict[str, int | float | None]
+
+    @property
+    def step(self) -> int:
+        return label_step(self.label)
+
+
 class CheckpointSaved(_Event, frozen=True, kw_only=True):
     """The checkpoint is complete once the recorder has synced this event, and with it everything before."""
 
@@ -262,6 +274,7 @@ Event = (
     | StepCommitted
     | BatchesBuilt
     | StepTrained
+    | Evaluated
     | CheckpointSaved
     | WeightsPublished
     | PauseSet

@@ -49,13 +49,15 @@ class Progress(msgspec.Struct, frozen=True, kw_only=True):
     max_steps: int
     seconds_left: float | None = None
     tokens_per_s: float | None = None
-    metrics: dict[str, float | None] = {}
+    metrics: dict[str, int | float | None] = {}
     """The last step's line of `metrics.jsonl`."""
     opened: int = 0
     pending: int = 0
     dropped: dict[str, int] = {}
     engines: list[EngineProgress] = []
     paused: bool = False
+    evaluation: dict[str, int | float | None] = {}
+    """The metrics of the last line of `eval.jsonl`."""
 
 
 def write_addresses(run_dir: RunDir, addresses: Addresses | None) -> None:

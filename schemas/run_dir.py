@@ -18,6 +18,7 @@ class RunDir:
         self.path = Path(path).resolve()
         self.config = self.path / "config.toml"
         self.metrics = self.path / "metrics.jsonl"
+        self.evaluations = self.path / "eval.jsonl"
         self.logs = self.path / "logs"
         self.recording = self.path / "recording"
         self.payloads = self.path / "payloads"
@@ -39,7 +40,16 @@ class RunDir:
 
     def refuse_if_foreign(self, *also: Path) -> None:
         """A run overwrites and deletes what bears its own names, so none of those may be somebody's own."""
-        ours = [*also, self.metrics, self.recording, self.payloads, self.weights, self.checkpoints, self.processes]
+        ours = [
+            *also,
+            self.metrics,
+            self.evaluations,
+            self.recording,
+            self.payloads,
+            self.weights,
+            self.checkpoints,
+            self.processes,
+        ]
         found = [path.name for path in ours if path.exists()]
         if found and not self.holds_a_run:
             raise RunError(
@@ -47,10 +57,14 @@ class RunDir:
             )
 
     @cached_property
+    def run_id(self) -> str:
+        """Made at first use. It stays with the directory when that moves."""
+        return self._secret(self.path / "run_id", 0o644)
+
+    @cached_property
     def namespace(self) -> str:
         """This run's name on a NATS server. A copy of the directory has another, so the two never meet."""
-        identity = self._secret(self.path / "run_id", 0o644)
-        return hashlib.sha256(identity.encode() + bytes(self.path)).hexdigest()[:16]
+        return hashlib.sha256(self.run_id.encode() + bytes(self.path)).hexdigest()[:16]
 
     @cached_property
     def credential(self) -> str:

@@ -31,6 +31,11 @@ def load_callable(name: str, *, key: str, builtins: Mapping[str, Callable[..., A
     return found
 
 
+def require_extra(module: str, extra: str, *, key: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise ConfigError(f"{key} needs {module}, which is not installed; it comes with rollbus's `{extra}` extra")
+
+
 def _import_file(path: Path) -> ModuleType:
     name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
     if name not in sys.modules:

@@ -22,6 +22,7 @@ from schemas.run_dir import RunDir, move_into_place
 
 _SETTLED = {
     "env": True,
+    "eval": True,
     "rollouts": True,
     "sampling": {"max_tokens", "chat_template_args"},
     "packer": {"groups_per_step", "max_policy_lag", "drop_no_signal"},

@@ -18,6 +18,8 @@ def _describe(entry: Json) -> str:
     match entry["kind"]:
         case "step":
             return f"step {entry['step']}  " + _pairs(entry["metrics"], _STEP_METRICS)
+        case "evaluation":
+            return f"evaluation of {entry['label']}  " + _pairs(entry["metrics"], entry["metrics"])
         case "weights":
             return f"  weights {entry['label']} published"
         case "update" if entry["label"]:

@@ -10,6 +10,7 @@ from schemas.errors import ModelError, RunError
 from schemas.events import (
     CheckpointSaved,
     EnginesReported,
+    Evaluated,
     Event,
     GroupFinished,
     PauseSet,
@@ -46,6 +47,8 @@ def _entries(event: Event, served: dict[str, str | None]) -> Iterator[Json]:
                     served[engine.name] = engine.label
                     state = {"label": engine.label, "paused_s": engine.paused_s, "problem": engine.problem}
                     yield {"kind": "update", "engine": engine.name, **state}
+        case Evaluated():
+            yield {"kind": "evaluation", "step": event.step, "label": event.label, "metrics": event.metrics}
         case PauseSet():
             yield {"kind": "pause" if event.paused else "resume"}
         case CheckpointSaved():

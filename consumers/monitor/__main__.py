@@ -1,5 +1,5 @@
 from bus.service import name_option, serve
-from consumers.monitor.service import monitor
+from consumers.monitor.service import feeding_sinks, monitor
 from schemas.config.options import service_command
 from schemas.config.run import RunConfig
 from schemas.run_dir import RunDir
@@ -8,8 +8,9 @@ from schemas.run_dir import RunDir
 @service_command
 @name_option
 def main(config: RunConfig, run_dir: RunDir, name: str | None) -> None:
-    """Follow the log, and keep the summary that `rollbus status` and the live display show."""
-    serve(monitor, config, run_dir, role="monitor", name=name)
+    """Follow the log, keep the summary that `rollbus status` shows, and feed TensorBoard, Prometheus and W&B."""
+    with run_dir.exclusive("monitor"), feeding_sinks(config, run_dir) as observer:
+        serve(monitor, config, run_dir, role="monitor", name=name, observer=observer)
 
 
 if __name__ == "__main__":

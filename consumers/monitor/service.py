@@ -1,16 +1,52 @@
 """The monitor: a summary of the log for people. Training never waits for it."""
 
 import asyncio
+import logging
+import time
 from collections import deque
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from bus.log import Entry
 from bus.service import Service
-from schemas.events import PauseSet, StepTrained
+from consumers.monitor.feed import Feed, Point
+from consumers.monitor.sinks import configured_sinks
+from schemas.config.run import RunConfig
+from schemas.events import Evaluated, PauseSet, StepTrained
 from schemas.live import EngineProgress, Progress, write_progress
+from schemas.run_dir import RunDir
+
+logger = logging.getLogger("rollbus.monitor")
 
 _EVERY_S = 0.25
 _RECENT_STEPS = 20
+
+
+@contextmanager
+def feeding_sinks(config: RunConfig, run_dir: RunDir) -> Iterator[Callable[[Service, Entry], None]]:
+    """Gives an observer of the log. On leaving, the sinks get most of `supervisor.stop_timeout_s` to catch up."""
+    feeds = {
+        name: Feed(name, open_sink, None if name == "prometheus" else run_dir.path / f".{name}-sent.json")
+        for name, open_sink in configured_sinks(config, run_dir).items()
+    }
+
+    def observe(service: Service, entry: Entry) -> None:
+        if isinstance(event := entry.event, StepTrained | Evaluated):
+            metrics = {name: value for name, value in event.metrics.items() if value is not None and name != "step"}
+            if isinstance(event, StepTrained):
+                metrics |= {f"dropped/{reason}": count for reason, count in service.ledger.dropped.items()}
+            for feed in feeds.values():
+                feed.put(Point(event.topic, event.step, metrics))
+
+    try:
+        yield observe
+    finally:
+        deadline = time.monotonic() + 0.9 * config.supervisor.stop_timeout_s
+        for feed in feeds.values():
+            feed.finish()
+        for name, feed in feeds.items():
+            if not feed.join(max(deadline - time.monotonic(), 0)):
+                logger.warning("%s has not taken the last metrics; metrics.jsonl has them all", name)
 
 
 async def monitor(service: Service) -> None:
@@ -53,4 +89,5 @@ def _summarise(service: Service, recent: deque[tuple[float, float]]) -> Progress
         dropped=dict(ledger.dropped),
         engines=[EngineProgress(engine.name, engine.label) for engine in ledger.engines],
         paused=ledger.paused,
+        evaluation={"step": ledger.evaluated.step, **ledger.evaluated.metrics} if ledger.evaluated else {},
     )

@@ -11,6 +11,7 @@ from bus.recording import Recording
 from schemas.events import (
     DropsCommitted,
     EnginesReported,
+    Evaluated,
     Event,
     GroupFinished,
     GroupsOpened,
@@ -65,5 +66,7 @@ def _without_input(recording: Recording, ledger: Ledger, files: PayloadFiles) ->
                 yield number
             case StepCommitted() | DropsCommitted() if first_step is not None:
                 yield number
-            case StepTrained() | WeightsPublished() if first_step is not None and event.step >= first_step:
+            case StepTrained() | WeightsPublished() | Evaluated() if (
+                first_step is not None and event.step >= first_step
+            ):
                 yield number

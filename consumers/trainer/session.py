@@ -21,6 +21,7 @@ from schemas.errors import RunError
 from schemas.events import (
     BatchesBuilt,
     CheckpointSaved,
+    Evaluated,
     Event,
     ModelAnnounced,
     RunFinished,
@@ -62,6 +63,7 @@ class TrainerSession:
         self.last_step = last_step(config.max_steps, run_dir)
         self._rank, self._ranks = rank, ranks
         self._pulse = Pulse("trainer", f"{name or 'trainer'}-rank{rank}" if ranks > 1 else name or "trainer", run_dir)
+        self._published_step: int | None = None
         self._step_metrics: dict[str, float] = {}
         self._step_began = time.monotonic()
 
@@ -132,9 +134,12 @@ class TrainerSession:
         """Have the engines serve the weights that `save` writes. None stands for `model.name` as it is.
 
         Nothing happens while a recovering trainer is still behind the weights that it had published before.
+        Weights that are due for an evaluation stay on the engines until that is over, so this may wait.
         """
         if step < self._publish_from:
             return
+        self._link.call(self._await_evaluation())
+        self._published_step = step
         # Engines that hold the base model keep it. Under a new label they would have to load it again by its name.
         label = self._base_label if save is None and self._base_label else new_label(step)
         path = None if save is None else f"weights/{label}"
@@ -207,8 +212,21 @@ class TrainerSession:
         if self._rank == 0:
             self._link.call(self._service.log.publish(event))
 
+    async def _await_evaluation(self) -> None:
+        """Every rank waits here for itself, so that none waits in a collective and times out."""
+        step = self._published_step
+        if step is None or not self.config.evaluates_at(step) or self.run_dir.replay.exists():
+            return
+        with self._pulse.waiting_for(f"the evaluator to finish with the weights of step {step}"):
+            while True:
+                last = await self._service.log.last(Evaluated.topic)
+                if last and isinstance(last.event, Evaluated) and last.event.step >= step:
+                    return
+                await asyncio.sleep(0.1)
+
     async def _finish(self) -> None:
         service, ledger = self._service, self._service.ledger
+        await self._await_evaluation()
         await service.reach(await service.log.streams.last_sequence())
 
         def engines_are_current() -> bool:

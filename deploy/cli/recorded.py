@@ -74,6 +74,8 @@ def replay(directory: Path, out: Path, first: int | None, last: int | None, over
     config = load_config(history.run_dir.config, overrides)
     if not any(override.startswith("bus.") for override in overrides):  # The run's server may be long gone.
         config = config.model_copy(update={"bus": type(config.bus)(spill_bytes=config.bus.spill_bytes)})
+    if not any(override.startswith("monitor.") for override in overrides):
+        config = config.model_copy(update={"monitor": type(config.monitor)()})
     steps = choose_steps(history, first, last, config.max_steps)
     preflight(config, history.run_dir, "replay")
     click.echo(

@@ -2,19 +2,17 @@
 
 import heapq
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 from producers.envs.api import Environment, Task
-from producers.envs.prompts import Prompts
-from producers.envs.reverse_digits import ReverseDigits
-from schemas.config.rollouts import EnvConfig
+from producers.envs.loading import load_environment
 from schemas.config.run import RunConfig
-from schemas.errors import ConfigError, RollbusError
-from schemas.user_code import load_callable
+from schemas.errors import ConfigError
 
 _PERIOD = 1000
 """Weights are met to one part in this many."""
@@ -31,11 +29,26 @@ class Assignment:
         return self.env.tasks[self.index]
 
 
+@dataclass(frozen=True)
+class HeldOut:
+    env: Environment
+    indices: Sequence[int]
+
+
 class Mixture:
     """Environments take turns by weight. Each goes through all of its tasks, shuffled, before it repeats one."""
 
-    def __init__(self, envs: dict[str, Environment], weights: dict[str, float], seed: int) -> None:
+    def __init__(
+        self,
+        envs: dict[str, Environment],
+        weights: dict[str, float],
+        seed: int,
+        held_out: dict[str, HeldOut] | None = None,
+    ) -> None:
         self.envs = envs
+        self.held_out = held_out or {}
+        self.indices = _not_held_out(envs, self.held_out)
+        """By environment, the tasks that train."""
         self._seed = seed
         self._turns = _turns(weights)
         self._per_period = {name: count + 1 for name, count in self._turns}
@@ -46,41 +59,46 @@ class Mixture:
     def assign(self, group: int) -> Assignment:
         period, turn = divmod(group, _PERIOD)
         name, count = self._turns[turn]
-        epoch, position = divmod(period * self._per_period[name] + count, len(self.envs[name].tasks))
-        return Assignment(name, self.envs[name], int(self._order(name, epoch)[position]))
+        epoch, position = divmod(period * self._per_period[name] + count, len(self.indices[name]))
+        return Assignment(name, self.envs[name], self.indices[name][self._order(name, epoch)[position]])
 
     def _shuffle(self, name: str, epoch: int) -> NDArray[np.int64]:
-        # RandomState's stream is frozen, so a run resumed under another numpy keeps its order.
-        return np.random.RandomState(zlib.crc32(f"{self._seed} {name} {epoch}".encode())).permutation(
-            len(self.envs[name].tasks)
-        )
+        return _permutation(f"{self._seed} {name} {epoch}", len(self.indices[name]))
 
 
 def load_mixture(config: RunConfig) -> Mixture:
     if not config.env:
         raise ConfigError('the config has no environment; add a section such as [env.mine] with tasks = "tasks.jsonl"')
-    envs = {name: _load(f"env.{name}", env, config) for name, env in config.env.items()}
-    return Mixture(envs, {name: env.weight for name, env in config.env.items()}, config.seed)
+    envs = {name: load_environment(f"env.{name}", env, config) for name, env in config.env.items()}
+    held_out = {
+        name: HeldOut(
+            envs[name], _permutation(f"{config.seed} {name} held out", len(envs[name].tasks))[: env.holdout].tolist()
+        )
+        for name, env in config.env.items()
+        if env.holdout
+    }
+    for name, settings in config.eval.env.items():
+        env = load_environment(f"eval.env.{name}", settings, config)
+        held_out[name] = HeldOut(env, range(len(env.tasks)))
+    return Mixture(envs, {name: env.weight for name, env in config.env.items()}, config.seed, held_out)
 
 
-def _load(key: str, env_config: EnvConfig, config: RunConfig) -> Environment:
-    prompts = partial(Prompts, env_config, key=key, reward_timeout_s=config.rollouts.reward_timeout_s)
-    make = load_callable(
-        env_config.type, key=f"{key}.type", builtins={"prompts": prompts, "reverse_digits": ReverseDigits}
-    )
-    unused = env_config.model_dump(exclude_defaults=True, exclude={"type", "weight", "args"})
-    if make is not prompts and unused:
-        raise ConfigError(f'{key}.{min(unused)} belongs to type = "prompts"; give other environments theirs in args')
-    try:
-        env: Environment = prompts() if make is prompts else make(**env_config.args)
-        count, _ = len(env.tasks), env.rollout
-    except RollbusError:
-        raise
-    except (Exception, SystemExit) as error:
-        raise ConfigError(f"{key}: making {env_config.type} raised {type(error).__name__}: {error}") from None
-    if not count:
-        raise ConfigError(f"{key} has no tasks")
-    return env
+def _permutation(seed: str, count: int) -> NDArray[np.int64]:
+    # RandomState's stream is frozen, so a run resumed under another numpy keeps its order.
+    return np.random.RandomState(zlib.crc32(seed.encode())).permutation(count)
+
+
+def _not_held_out(envs: dict[str, Environment], held_out: dict[str, HeldOut]) -> dict[str, Sequence[int]]:
+    """A task is left out wherever its prompt is a held-out one, since files repeat themselves and each other."""
+    if not held_out:
+        return {name: range(len(env.tasks)) for name, env in envs.items()}
+    taken = {repr(part.env.tasks[index].prompt) for part in held_out.values() for index in part.indices}
+    indices: dict[str, Sequence[int]] = {}
+    for name, env in envs.items():
+        indices[name] = [index for index in range(len(env.tasks)) if repr(env.tasks[index].prompt) not in taken]
+        if not indices[name]:
+            raise ConfigError(f"every prompt of env.{name} is held out for evaluation, so it has none to train on")
+    return indices
 
 
 def _turns(weights: dict[str, float]) -> list[tuple[str, int]]:

@@ -1,19 +1,18 @@
-"""The single-turn environment: a file of prompts, and a reward."""
+"""The single-turn environment: a table of prompts, and a reward."""
 
+from producers.envs import builtin_rewards
 from producers.envs.api import Chat, Task
 from producers.envs.rewards import Reward
-from producers.envs.task_files import read_tasks
-from schemas.config.rollouts import EnvConfig
-from schemas.errors import ConfigError
+from producers.envs.tasks import read_tasks
+from schemas.config.rollouts import EnvConfig, RolloutsConfig
 
 
-class Prompts:
-    def __init__(self, config: EnvConfig, *, key: str, reward_timeout_s: float) -> None:
-        if config.tasks is None:
-            raise ConfigError(f"{key}.tasks is required: the file of prompts")
-        self.tasks = read_tasks(config.tasks, config)
-        self._reward = Reward(config.reward, config.args, key=f"{key}.reward", timeout_s=reward_timeout_s)
+class Prompts(Reward):
+    def __init__(self, config: EnvConfig, limits: RolloutsConfig, *, key: str) -> None:
+        needs_answer = builtin_rewards.check(config.reward, config.args, key=key)
+        self.tasks = read_tasks(config, key=key, needs_answer=needs_answer)
+        super().__init__(config.reward, config.args, limits, key=f"{key}.reward")
 
     async def rollout(self, task: Task, chat: Chat) -> float:
         reply = await chat.send(task.prompt)
-        return await self._reward(reply.text, task)
+        return await self.score(reply.text, task)

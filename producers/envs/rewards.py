@@ -1,64 +1,104 @@
-"""Rewards for single-turn tasks: `reward(completion, task) -> float`, plain or async."""
+"""Calling a single-turn reward, `reward(completion, task) -> float`, so that it can hold up nothing else."""
 
 import asyncio
 import inspect
-import threading
+import multiprocessing
+import reprlib
+import traceback
 from collections.abc import Callable
-from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, Self
+
+from pebble import ProcessExpired, ProcessPool
 
 from producers.envs.api import DropGroup, Task
+from producers.envs.builtin_rewards import REWARDS
+from schemas.config.rollouts import RolloutsConfig
 from schemas.errors import ConfigError
 from schemas.user_code import load_callable
 
 
-def exact_match(completion: str, task: Task) -> float:
-    """1 if the completion is the answer, white space at the ends aside."""
-    return float(completion.strip() == str(task.answer).strip())
-
-
 class Reward:
-    """A reward from the config, called so that it can neither block the worker nor take for ever."""
+    """An async reward runs on the event loop. A plain one runs in a process, since nothing else can stop one that spins."""
 
-    def __init__(self, name: str, args: dict[str, Any], *, key: str, timeout_s: float) -> None:
-        function = load_callable(name, key=key, builtins={"exact_match": exact_match})
+    def __init__(self, name: str, args: dict[str, Any], limits: RolloutsConfig, *, key: str) -> None:
+        function = _load(name, key)
         try:
             inspect.signature(function).bind("completion", "task", **args)
         except TypeError as error:
             raise ConfigError(f"{key} is called as reward(completion, task, **args), but {name}: {error}") from None
+        self._name, self._args, self._limits = name, args, limits
         self._function = partial(function, **args)
-        self._timeout_s = timeout_s
+        self._in_process = name == "exact_match" or any(
+            map(inspect.iscoroutinefunction, (function, type(function).__call__))
+        )
+        self._pool: ProcessPool | None = None
 
-    async def __call__(self, completion: str, task: Task) -> float:
-        call = partial(self._function, completion, task)
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._pool:
+            self._pool.stop()  # type: ignore[no-untyped-call]
+            await asyncio.to_thread(self._pool.join)
+
+    async def score(self, completion: str, task: Task) -> float:
+        """Raises `DropGroup`."""
+        return await (self._call_here if self._in_process else self._call_in_pool)(completion, task)
+
+    async def _call_here(self, completion: str, task: Task) -> float:
         try:
-            async with asyncio.timeout(self._timeout_s) as limit:
-                result = call() if inspect.iscoroutinefunction(self._function) else await _on_own_thread(call)
-                # A decorator or a callable object can hide that a reward is async.
+            async with asyncio.timeout(self._limits.reward_timeout_s) as limit:
+                result = self._function(completion, task)
                 reward: float = await result if inspect.isawaitable(result) else result
         except DropGroup:
             raise
         except (Exception, SystemExit) as error:
             if limit.expired():
-                raise DropGroup("reward_timeout", f"no reward after {self._timeout_s:g} s") from None
+                raise self._too_slow() from None
             raise DropGroup("reward_failed", f"{type(error).__name__}: {error}") from error
         return reward
 
+    async def _call_in_pool(self, completion: str, task: Task) -> float:
+        if self._pool is None:
+            context: Any = multiprocessing.get_context("spawn")
+            self._pool = ProcessPool(
+                self._limits.reward_processes, initializer=_load, initargs=[self._name], context=context
+            )
+        call = self._pool.schedule(
+            _call, [self._name, self._args, completion, task], timeout=self._limits.reward_timeout_s
+        )
+        try:
+            result: float | tuple[str, str] = await asyncio.wrap_future(call)
+        except TimeoutError:
+            raise self._too_slow() from None
+        except ProcessExpired as error:
+            raise DropGroup("reward_failed", f"its process ended with code {error.exitcode}") from None
+        if isinstance(result, tuple):
+            raise DropGroup(*result)
+        return result
 
-async def _on_own_thread(call: Callable[[], Any]) -> Any:
-    """Not a pool's thread: one that hangs would take a place in the pool, and keep the process from ending."""
-    future: Future[tuple[Any, BaseException | None]] = Future()
+    def _too_slow(self) -> DropGroup:
+        return DropGroup("reward_timeout", f"no reward after {self._limits.reward_timeout_s:g} s")
 
-    def run() -> None:
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result((call(), None))
-            except BaseException as error:  # As a result, since an asyncio future cannot hold a StopIteration.
-                future.set_result((None, error))
 
-    threading.Thread(target=run, daemon=True).start()
-    result, error = await asyncio.wrap_future(future)
-    if error is not None:
-        raise error
-    return result
+def _load(name: str, key: str = "reward") -> Callable[..., Any]:
+    return load_callable(name, key=key, builtins=REWARDS)
+
+
+def _call(name: str, args: dict[str, Any], completion: str, task: Task) -> float | tuple[str, str]:
+    """In a process of the pool: the reward, or the reason and the detail of a drop."""
+    try:
+        result = _load(name)(completion, task, **args)
+        if inspect.iscoroutine(result):  # A decorator can hide that a reward is async.
+            result = asyncio.run(result)
+    except DropGroup as drop:
+        return drop.reason, drop.detail
+    except (Exception, SystemExit) as error:
+        traceback.print_exc()
+        return "reward_failed", f"{type(error).__name__}: {error}"
+    with suppress(Exception):
+        if not isinstance(result, str):
+            return float(result)
+    return "reward_invalid", f"a reward must be a finite number, not {reprlib.repr(result)}"

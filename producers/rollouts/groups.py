@@ -40,7 +40,7 @@ class GroupPlayer:
         assignment = self.mixture.assign(group)
         try:
             with self.client.session(f"group-{group}") as session:
-                played = await self._rollouts(assignment, session)
+                played = await self.rollouts(assignment, session, self.config.rollouts.group_size)
         except DropGroup as drop:
             return self.dropped(group, drop)
         rollouts = [Rollout(reward, trajectory.finish_reason, trajectory.samples()) for reward, trajectory in played]
@@ -61,9 +61,10 @@ class GroupPlayer:
         reason, detail = (text.encode(errors="replace").decode() for text in (drop.reason[:64], drop.detail[:500]))
         return GroupDropped(group=group, env=assignment.env_name, task=assignment.index, reason=reason, detail=detail)
 
-    async def _rollouts(self, assignment: Assignment, session: Session) -> list[tuple[float, Trajectory]]:
+    async def rollouts(self, assignment: Assignment, session: Session, size: int) -> list[tuple[float, Trajectory]]:
+        """Each with its reward. Raises `DropGroup`."""
         sampler = GroupSampler(self.client, session, self.model, self.config)
-        size, timeout_s = self.config.rollouts.group_size, self.config.rollouts.timeout_s
+        timeout_s = self.config.rollouts.timeout_s
         try:
             async with self.deadlines.within(timeout_s), asyncio.TaskGroup() as tasks:
                 rollouts = [tasks.create_task(self._rollout(assignment, sampler)) for _ in range(size)]

@@ -2,42 +2,20 @@
 
 import asyncio
 import secrets
-from functools import partial
 
 from bus.log import Entry, EventTooLarge
 from bus.presence import Presence
 from bus.service import Service, background
 from producers.envs.api import DropGroup
-from producers.envs.mixture import load_mixture
-from producers.rollouts.deadlines import Deadlines
 from producers.rollouts.groups import GroupPlayer
 from producers.rollouts.pacing import groups_to_open
-from producers.rollouts.template import Template
-from router.endpoints import find_addresses
-from router.generate import GenerateClient
-from router.readiness import await_generation
+from producers.rollouts.starting import ready_player
 from schemas.events import GroupDropped, GroupFinished, GroupsOpened
 
 
 async def work(service: Service) -> None:
-    config, ledger = service.config, service.ledger
-    url = find_addresses(config, service.run_dir).url
-    mixture = await asyncio.to_thread(load_mixture, config)
-    template = await asyncio.to_thread(Template, config)
-    deadlines = Deadlines(paused=ledger.paused)
-    service.observers.append(lambda _: deadlines.set_paused(ledger.paused))
-    model = await service.until_ready(lambda: ledger.model, "the trainer to announce its model")
-    # At the start, every engine. A worker that joins a run under way does not wait for one that is being restarted.
-    await service.until_ready(
-        lambda: ledger.engines and (any if ledger.opened else all)(engine.label for engine in ledger.engines),
-        "the engine admin to give the engines their weights",
-    )
-    sticky = getattr(config.inference.router, "policy", None) == "sticky_least_loaded"
-    unpaused = partial(service.until, lambda: not ledger.paused)
-    async with GenerateClient(url, model.layout, unpaused, finish_sessions=sticky) as client:
-        with service.pulse.waiting_for(f"a request to pass through {url}"):
-            await await_generation(client, config.supervisor.startup_timeout_s, deadlines.within)
-        await _Worker(service, GroupPlayer(config, model, mixture, template, client, deadlines, service.payloads)).run()
+    async with ready_player(service) as player:
+        await _Worker(service, player).run()
 
 
 class _Worker:

@@ -16,7 +16,7 @@ from schemas.config.run import RunConfig
 from schemas.errors import ConfigError
 from schemas.live import EngineRole
 from schemas.model_settings import read_settings
-from schemas.run_dir import RunDir, move_into_place
+from schemas.run_dir import RunDir
 
 _SIDE_CHANNEL_PORT = 5600
 _GROUP_PORT = 13345
@@ -67,7 +67,11 @@ def main(
 
 def _become_vllm(config: RunConfig, run_dir: RunDir, rank: Rank, *, gated: bool) -> None:
     own = run_dir.live / f"vllm-{rank.number}"
-    directory = _draw_weights(config, own / "model") if config.model.random_init else config.model.directory
+    directory = (
+        _draw_weights(config, run_dir.live / "vllm-model", own / "draft")
+        if config.model.random_init
+        else config.model.directory
+    )
     _ = run_dir.credential
     env = os.environ | vllm_variables(config, rank)
     env |= {
@@ -96,15 +100,15 @@ def _link_packages(directory: Path) -> Path:
     return directory
 
 
-def _draw_weights(config: RunConfig, directory: Path) -> str:
-    """vLLM starts only from files."""
+def _draw_weights(config: RunConfig, directory: Path, draft: Path) -> str:
+    """vLLM starts only from files, and NIXL pairs only engines that started from the same path."""
     if not directory.exists():
         from producers.engine.model import load_model, load_tokenizer
 
-        draft = directory.with_name("draft")
         load_model(config.model, config.seed).save_pretrained(draft)
         load_tokenizer(config.model).save_pretrained(draft)
-        move_into_place(draft, directory)
+        with suppress(OSError):  # Another rank was first.
+            draft.rename(directory)
     return str(directory)
 
 

@@ -1,29 +1,76 @@
 """Config of environments, sampling and rollout workers."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
-from schemas.config.section import CodeName, InputPath, Section
+from schemas.config.section import CodeName, InputPath, Section, anchor_script, locate
 
 
 class EnvConfig(Section):
     type: CodeName = "prompts"
-    """`prompts` (a file and a reward), `reverse_digits`, or your own environment class."""
+    """`prompts` (tasks and a reward), `reasoning_gym`, `verifiers`, `reverse_digits`, or your own environment class."""
     weight: PositiveFloat = 1
     """This environment's share of the groups, relative to the others."""
+    holdout: NonNegativeInt = 0
+    """Tasks, drawn by the seed, to evaluate on and never train on."""
+    name: Annotated[str, AfterValidator(anchor_script)] | None = None
+    """For `reasoning_gym`: the task. For `verifiers`: an installed environment's id, or its `.py` file."""
     tasks: InputPath | None = None
-    """For `prompts`: the file of tasks."""
+    """For `prompts`: a `.jsonl`, `.json`, `.csv`, `.tsv` or `.parquet` file."""
+    dataset: str | None = None
+    """For `prompts`, in place of `tasks`: a Hugging Face dataset's name or directory."""
+    subset: str | None = None
+    """That dataset's configuration."""
+    split: str = "train"
+    """That dataset's split."""
     prompt_column: str = "prompt"
     """For `prompts`: the column that holds text or a list of messages."""
     answer_column: str = "answer"
     """For `prompts`: the column that a reward gets as `task.answer`."""
     system_prompt: str | None = None
-    """For `prompts`: a system message to put before each prompt."""
+    """For `prompts` and `reasoning_gym`: a system message to put before each prompt."""
     reward: CodeName = "exact_match"
-    """For `prompts`: a built-in reward, or your own `reward(completion, task)`."""
+    """For `prompts`: `exact_match`, `pattern`, `math_verify`, or your own `reward(completion, task)`."""
     args: dict[str, Any] = Field(default_factory=dict)
-    """Keyword arguments for the reward, or for an environment class."""
+    """Keyword arguments for the reward, the reasoning-gym task or your class, or verifiers' own config of an environment."""
+
+    @field_validator("dataset")
+    @classmethod
+    def _directories_become_absolute(cls, name: str | None, info: ValidationInfo) -> str | None:
+        return name and str(locate(name, info) or name)
+
+
+Environments = dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")], EnvConfig]
+
+
+class EvalConfig(Section):
+    env: Environments = Field(default_factory=dict)
+    """Environments for evaluation alone, with the keys of `[env.NAME]`."""
+    every: PositiveInt | None = None
+    """Steps between evaluations. There is one before the first step and one after the last in any case."""
+    rollouts: PositiveInt = 1
+    """Of each task."""
+    temperature: NonNegativeFloat | None = None
+    """0 is greedy. Unset, `sampling.temperature`."""
+    timeout_s: PositiveFloat = 1800
+    """An evaluation that takes longer is recorded as far as it got. An operator's pause does not count."""
+
+    @model_validator(mode="after")
+    def _greedy_rollouts_are_all_alike(self) -> Self:
+        if self.temperature == 0 and self.rollouts > 1:
+            raise ValueError("at temperature 0 every rollout of a task is the same; set rollouts = 1")
+        return self
 
 
 class SamplingConfig(Section):
@@ -46,6 +93,8 @@ class RolloutsConfig(Section):
     """Drop a group that takes longer. An operator's pause does not count."""
     reward_timeout_s: PositiveFloat = 60
     """Drop a group when one call of its reward takes longer."""
+    reward_processes: PositiveInt = 4
+    """Processes in which each worker calls an environment's plain reward. An async one needs none."""
     worker_timeout_s: PositiveFloat = 15
     """Issue a group again when its worker has been silent this long."""
     max_drop_fraction: Annotated[float, Field(gt=0, le=1)] = 0.9

@@ -7,7 +7,8 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from schemas.config.inference import InferenceConfig
-from schemas.config.rollouts import EnvConfig, RolloutsConfig, SamplingConfig
+from schemas.config.monitor import MonitorConfig
+from schemas.config.rollouts import Environments, EvalConfig, RolloutsConfig, SamplingConfig
 from schemas.config.section import CodeName, InputPath, Section, locate
 from schemas.config.slurm import SlurmConfig
 from schemas.config.supervisor import SupervisorConfig
@@ -107,7 +108,8 @@ class RunConfig(Section):
     seed: NonNegativeInt = 0
     """Decides the order of tasks, and any random weights."""
     model: ModelConfig
-    env: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")], EnvConfig] = Field(default_factory=dict)
+    env: Environments = Field(default_factory=dict)
+    eval: EvalConfig = Field(default_factory=EvalConfig)
     sampling: SamplingConfig = Field(default_factory=SamplingConfig)
     rollouts: RolloutsConfig = Field(default_factory=RolloutsConfig)
     packer: PackerConfig = Field(default_factory=PackerConfig)
@@ -115,6 +117,7 @@ class RunConfig(Section):
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     inference: InferenceConfig = Field(default_factory=InferenceConfig)
     bus: BusConfig = Field(default_factory=BusConfig)
+    monitor: MonitorConfig = Field(default_factory=MonitorConfig)
     recording: RecordingConfig = Field(default_factory=RecordingConfig)
     supervisor: SupervisorConfig = Field(default_factory=SupervisorConfig)
     slurm: SlurmConfig = Field(default_factory=SlurmConfig)
@@ -123,6 +126,21 @@ class RunConfig(Section):
     def with_routes(self) -> bool:
         """Whether rollouts are to carry their routed experts, if the model has any."""
         return self.inference.can_return_routes and self.inference.return_routed_experts is not False
+
+    @property
+    def evaluates(self) -> bool:
+        return bool(self.eval.env) or any(env.holdout for env in self.env.values())
+
+    def evaluates_at(self, step: int) -> bool:
+        return self.evaluates and (step == self.max_steps or step % (self.eval.every or self.max_steps) == 0)
+
+    @model_validator(mode="after")
+    def _evaluation_has_its_tasks(self) -> Self:
+        if not self.evaluates and self.eval != EvalConfig():
+            raise ValueError("eval has no tasks; add an [eval.env.NAME] section, or set env.NAME.holdout")
+        if both := [name for name, env in self.env.items() if env.holdout and name in self.eval.env]:
+            raise ValueError(f"env.{both[0]}.holdout and eval.env.{both[0]} would share a name; rename one")
+        return self
 
     @model_validator(mode="after")
     def _replay_has_its_routes(self) -> Self:

@@ -32,11 +32,13 @@ def _anchor(path: Path, info: ValidationInfo) -> Path:
     return locate(path, info) or ((info.context["base"] if info.context else Path.cwd()) / path.expanduser())
 
 
+def anchor_script(name: str, info: ValidationInfo) -> str:
+    return str(_anchor(Path(name), info)) if name.endswith(".py") else name
+
+
 def _anchor_code(name: str, info: ValidationInfo) -> str:
     source, colon, attribute = name.rpartition(":")
-    if colon and source.endswith(".py"):
-        return f"{_anchor(Path(source), info)}:{attribute}"
-    return name
+    return anchor_script(source, info) + colon + attribute
 
 
 def _anchor_program(name: str, info: ValidationInfo) -> str:

@@ -88,15 +88,15 @@ async def test_a_failing_disk_is_not_taken_for_a_lost_payload(streams, run_dir):
 async def test_a_rollout_of_120_mb_crosses_a_stock_server_while_beats_flow(joined, spill_bytes):
     routes, beats = np.random.default_rng(0).integers(256, size=120_000_000, dtype=np.uint8), 0
 
-    async def beat(client):
+    async def beat(streams):
         nonlocal beats
         while True:
-            await client.request("$JS.API.INFO", timeout=60)
+            await streams.last_sequence()
             beats += 1
 
     async with (
         joined(f"bus.spill_bytes={spill_bytes}") as service,
-        background(beat(service.log.streams.connection.client)),
+        background(beat(service.log.streams)),
     ):
         payload = await service.payloads.put("groups/0", [[routes]])
         while_writing = beats

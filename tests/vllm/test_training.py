@@ -11,13 +11,12 @@ from tests.vllm.cpu_build import ON_VLLM
 
 pytestmark = pytest.mark.vllm
 ON_POLICY = ["packer.max_policy_lag=0", "packer.groups_per_step=8", "trainer.warmup_steps=0"]
-ROUNDING_KL = 1e-3
-"""bfloat16's rounding gives far less. An engine that was one update behind would give more."""
+ROUNDING_KL = 2e-5
+"""bfloat16's rounding gives a tenth of this. An engine that is one update behind gives over 1e-4."""
 
 
 def assert_trained_on_the_newest_weights(run, steps):
     assert run.wait() == 0, run.output
-    print([(line["mismatch_kl"], line["route_disagreement"]) for line in run.metrics])
     assert [line["step"] for line in run.metrics] == list(range(1, steps + 1))
     assert max(line["mismatch_kl"] for line in run.metrics) < ROUNDING_KL
     assert 0 < max(line["route_disagreement"] for line in run.metrics) < 0.2

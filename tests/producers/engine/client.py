@@ -22,6 +22,8 @@ class Server:
     model: str
     tolerance: float
     """How far its logprobs and router logits may be from transformers' in float32."""
+    outliers: float = 0
+    """The share that may be further. In bfloat16 a near tie of experts falls the other way now and then."""
 
 
 def request_body(prompt=PROMPT, **sampling):

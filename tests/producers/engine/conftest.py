@@ -48,7 +48,7 @@ def server(request, a, tmp_path_factory):
             url = f"http://127.0.0.1:{port}"
             try:
                 wait_until(is_up, 500, "the engine")
-                yield Server(url, credential, str(a.path), tolerance=0.25 if on_vllm else 2e-4)
+                yield Server(url, credential, str(a.path), *((0.12, 0.1) if on_vllm else (2e-4, 0)))
             finally:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)

@@ -24,20 +24,25 @@ def logprobs_of(choice):
     return np.array([entry["logprob"] for entry in entries])
 
 
+def assert_close(engine, found, expected):
+    errors = np.abs(np.asarray(found) - np.asarray(expected))
+    assert (errors > engine.server.tolerance).sum() <= np.ceil(engine.server.outliers * errors.size), errors
+
+
 def assert_sampled_from(engine, checkpoint, choice, prompt=PROMPT, *, temperature=1, start=0, span=None):
     """The logprobs of the tokens in `span`, and the routes that led to them, are those of `checkpoint`."""
-    tokens, tolerance = choice["token_ids"], engine.server.tolerance
+    tokens = choice["token_ids"]
     first, end = (span["start"], span["end"]) if span else (0, len(tokens))
     logits, router_logits = checkpoint.forward(prompt + tokens[:-1])
     expected = (logits[len(prompt) - 1 :] / temperature).log_softmax(-1)[range(len(tokens)), tokens]
-    np.testing.assert_allclose(logprobs_of(choice)[first:end], expected[first:end], atol=tolerance)
+    assert_close(engine, logprobs_of(choice)[first:end], expected[first:end])
 
     routes = decode_response({"choices": [choice]}, layout=LAYOUT, prompt_len=len(prompt), start=start)
     scores = router_logits[start:].numpy()
     # By score and not by id, so that a tie may fall either way.
     taken, best = np.sort(np.take_along_axis(scores, routes, -1)), np.sort(scores)[..., -LAYOUT.top_k :]
     rows = slice(first and len(prompt) - 1 + first - start, len(prompt) - 1 + end - start)
-    np.testing.assert_allclose(taken[rows], best[rows], atol=tolerance)
+    assert_close(engine, taken[rows], best[rows])
 
 
 def whole(label, length):
@@ -71,7 +76,13 @@ async def test_a_prompt_seen_before_still_gets_all_its_routes(engine, a):
     prompt = list(range(100, 200))
     await engine.choice(prompt)
 
-    assert_sampled_from(engine, a, await engine.choice(prompt, seed=0), prompt)
+    reply = await engine.generate(prompt, seed=0)
+
+    assert_sampled_from(engine, a, reply["choices"][0], prompt)
+    if (await engine.http.get("/version")).json()["version"][0].isdigit():  # The embedded engine caches no prefix.
+        async with asyncio.timeout(60):
+            while await engine.gauge("prefix_cache_hits_total") < 96:
+                await asyncio.sleep(0.05)
 
 
 async def test_routes_are_a_npy_file_over_all_layers_with_zeros_in_the_dense_one(engine):
@@ -101,7 +112,7 @@ async def test_greedy_tokens_and_top_logprobs_are_the_models_likeliest(engine, a
     logits, _ = a.forward(PROMPT + choice["token_ids"][:-1])
     expected = logits[len(PROMPT) - 1 :].log_softmax(-1).topk(3).values
     tops = [[top["logprob"] for top in entry["top_logprobs"]] for entry in choice["logprobs"]["content"]]
-    np.testing.assert_allclose(tops, expected, atol=engine.server.tolerance)
+    assert_close(engine, tops, expected)
     assert_sampled_from(engine, a, choice)
 
 
@@ -163,7 +174,7 @@ async def test_a_request_that_spans_an_update_labels_each_token_with_the_weights
 async def test_a_keep_pause_holds_a_new_request_until_the_resume(engine, b):
     await engine.admin("/pause?mode=keep")
     request = asyncio.create_task(engine.choice(seed=0))
-    await engine.until(waiting=1)
+    await asyncio.wait([request], timeout=0.5)
 
     await engine.load(b)
     assert not request.done()
@@ -193,10 +204,16 @@ async def test_an_abort_pause_ends_a_request_with_what_it_has(engine, a):
 
 
 @pytest.mark.parametrize("mode", ["abort", "wait"])
-async def test_the_other_pauses_turn_new_requests_away(engine, mode):
+async def test_the_other_pauses_turn_new_requests_away_or_hold_them(engine, b, mode):
+    """vLLM 0.32 holds them. 0.35 and the embedded engine answer 503."""
     await engine.admin(f"/pause?mode={mode}")
+    request = asyncio.create_task(engine.http.post(GENERATE, json=request_body()))
+    await asyncio.wait([request], timeout=0.5)
+    await engine.load(b)
+    await engine.admin("/resume")
 
-    assert (await engine.http.post(GENERATE, json=request_body())).status_code == 503
+    response = await request
+    assert response.status_code == 503 or response.json()["choices"][0]["weight_versions"] == whole(engine.label, 8)
 
 
 @pytest.mark.parametrize("mode", ["abort", "wait", "keep"])

@@ -1,0 +1,87 @@
+"""Feeding one sink from a thread of its own, so that nothing it does can hold up anything else."""
+
+import json
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from consumers.monitor.sinks import Sink
+from schemas.run_dir import write_atomically
+
+logger = logging.getLogger("rollbus.monitor")
+
+_BACKLOG = 100_000
+"""Points that wait for a failing sink. Later ones are only in `metrics.jsonl`."""
+_LONGEST_BACKOFF_S = 60
+
+
+class Point(NamedTuple):
+    series: str
+    step: int
+    metrics: Mapping[str, float]
+
+
+class Feed:
+    """A sink that fails to open or to write is opened again, for as long as the run lasts.
+
+    `cursor` keeps the last step sent of each series, so that a restart of the monitor or the trainer repeats none.
+    """
+
+    def __init__(self, name: str, open_sink: Callable[[], Sink], cursor: Path | None) -> None:
+        self._name = name
+        self._open_sink = open_sink
+        self._cursor = cursor
+        self._sink: Sink | None = None
+        self._points: queue.Queue[Point | None] = queue.Queue()
+        self._sent: dict[str, int] = {}
+        with suppress(OSError, ValueError):
+            self._sent = json.loads(cursor.read_bytes()) if cursor else {}
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._thread.start()
+
+    def put(self, point: Point) -> None:
+        if self._points.qsize() < _BACKLOG:
+            self._points.put(point)
+
+    def finish(self) -> None:
+        self._points.put(None)
+
+    def join(self, timeout_s: float) -> bool:
+        """Whether it has sent everything and closed."""
+        self._thread.join(timeout_s)
+        return not self._thread.is_alive()
+
+    def _run(self) -> None:
+        self._send(None)
+        while point := self._points.get():
+            if point.step > self._sent.get(point.series, -1):
+                self._send(point)
+                self._sent[point.series] = point.step
+                with suppress(OSError):
+                    if self._cursor:
+                        write_atomically(self._cursor, json.dumps(self._sent).encode())
+        self._close()
+
+    def _send(self, point: Point | None) -> None:
+        backoff_s = 0.1
+        while True:
+            try:
+                self._sink = self._sink or self._open_sink()
+                if point:
+                    self._sink.write(point.step, point.metrics)
+                return
+            except (Exception, SystemExit) as error:
+                logger.warning("%s failed, and will be tried again: %s: %s", self._name, type(error).__name__, error)
+                self._close()
+            time.sleep(backoff_s := min(2 * backoff_s, _LONGEST_BACKOFF_S))
+
+    def _close(self) -> None:
+        sink, self._sink = self._sink, None
+        with suppress(Exception):
+            if sink:
+                sink.close()

@@ -1,0 +1,109 @@
+"""TensorBoard, Prometheus and Weights & Biases, behind one small interface. Each imports its package when it opens."""
+
+import hashlib
+import os
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Protocol
+
+from schemas.config.monitor import PrometheusConfig
+from schemas.config.run import RunConfig
+from schemas.run_dir import RunDir
+from schemas.user_code import require_extra
+
+
+class Sink(Protocol):
+    def write(self, step: int, metrics: Mapping[str, float]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def configured_sinks(config: RunConfig, run_dir: RunDir) -> dict[str, Callable[[], Sink]]:
+    """By name, how to open each. Raises `ConfigError` for one whose package is missing."""
+    monitor, sinks = config.monitor, dict[str, Callable[[], Sink]]()
+    if monitor.tensorboard:
+        require_extra("tensorboardX", "tensorboard", key="monitor.tensorboard")
+        sinks["tensorboard"] = partial(TensorBoard, run_dir)
+    if monitor.prometheus:
+        require_extra("prometheus_client", "prometheus", key="monitor.prometheus")
+        sinks["prometheus"] = partial(Prometheus, monitor.prometheus)
+    if monitor.wandb:
+        require_extra("wandb", "wandb", key="monitor.wandb")
+        sinks["wandb"] = partial(Wandb, config, run_dir)
+    return sinks
+
+
+class TensorBoard:
+    def __init__(self, run_dir: RunDir) -> None:
+        from tensorboardX import SummaryWriter
+
+        self._writer = SummaryWriter(str(run_dir.path / "tensorboard"), filename_suffix=f".{os.getpid()}")
+
+    def write(self, step: int, metrics: Mapping[str, float]) -> None:
+        for name, value in metrics.items():
+            self._writer.add_scalar(name, value, step)
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class Prometheus:
+    """A gauge `rollbus_NAME` for each metric. What follows the first part of a name, as in `env/math/`, is a label."""
+
+    def __init__(self, config: PrometheusConfig) -> None:
+        from prometheus_client import CollectorRegistry, Gauge, start_http_server
+
+        registry = CollectorRegistry()
+        self._new_gauge = partial(Gauge, documentation="A metric of rollbus's latest step.", registry=registry)
+        self._gauges: dict[str, Any] = {}
+        self._server, _ = start_http_server(config.port, config.host, registry)
+
+    def write(self, step: int, metrics: Mapping[str, float]) -> None:
+        for key, value in {**metrics, "step": step}.items():
+            family, *label = key.split("/", 2)
+            name = re.sub(r"[^A-Za-z0-9]", "_", "_".join(["rollbus", family, *label[1:]]))
+            if name not in self._gauges:
+                self._gauges[name] = self._new_gauge(name, labelnames=["name"] * bool(label))
+            (self._gauges[name].labels(label[0]) if label else self._gauges[name]).set(value)
+
+    def close(self) -> None:
+        self._server.shutdown()
+        self._server.server_close()
+
+
+class Wandb:
+    def __init__(self, config: RunConfig, run_dir: RunDir) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        import wandb
+
+        assert config.monitor.wandb
+        own, settings = config.monitor.wandb, dict[str, Any](silent=True, console="off", x_disable_stats=True)
+        options: dict[str, Any] = {"name": own.name or run_dir.path.name, "resume": "allow"}
+        # Variables and a server's URL may hold secrets.
+        options["config"] = config.model_dump(
+            mode="json",
+            exclude={"bus": True, "slurm": True, "inference": {"vllm"}, "env": {"__all__": {"args"}}, "eval": {"env"}},
+        )
+        if own.mode == "shared":
+            options, settings = (
+                {},
+                settings | {"x_primary": False, "x_label": "rollbus", "x_update_finish_state": False},
+            )
+        run_id = own.run_id or hashlib.sha256(run_dir.run_id.encode()).hexdigest()[:16]
+        settings = settings | {"mode": own.mode}
+        self._run = wandb.init(
+            own.entity, own.project, run_dir.path, run_id, settings=wandb.Settings(**settings), **options
+        )
+        self._defined: set[str] = set()
+
+    def write(self, step: int, metrics: Mapping[str, float]) -> None:
+        # W&B's own step cannot go back for an evaluation, and is ignored in shared mode. The owner's metrics keep theirs.
+        for name in metrics.keys() - self._defined:
+            self._run.define_metric(name, step_metric="step")
+            self._defined.add(name)
+        self._run.log({**metrics, "step": step})
+
+    def close(self) -> None:
+        self._run.finish()

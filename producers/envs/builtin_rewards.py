@@ -1,0 +1,49 @@
+"""The rewards that a config can name without a file."""
+
+import re
+from typing import Any
+
+from producers.envs.api import Task
+from schemas.errors import ConfigError
+from schemas.user_code import require_extra
+
+
+def exact_match(completion: str, task: Task) -> float:
+    """1 if the completion is the answer, white space at the ends aside."""
+    return float(completion.strip() == _as_text(task.answer))
+
+
+def pattern(completion: str, task: Task, *, regex: str) -> float:
+    """1 if `regex` is found. If it has a group, that group's last match must also be the answer."""
+    matches = list(re.finditer(regex, completion))
+    if not matches or not matches[-1].re.groups:
+        return float(bool(matches))
+    return exact_match(matches[-1][1] or "", task)
+
+
+def math_verify(completion: str, task: Task) -> float:
+    """1 if math-verify finds an answer in the completion, and finds it equal to the task's."""
+    from math_verify import parse, verify
+
+    answer = _as_text(task.answer)
+    return float(verify(parse(answer if "$" in answer else f"${answer}$"), parse(completion)))
+
+
+REWARDS: dict[str, Any] = {reward.__name__: reward for reward in (exact_match, pattern, math_verify)}
+
+
+def check(name: str, args: dict[str, Any], *, key: str) -> bool:
+    """Whether the reward is known to need each task's answer. Raises `ConfigError` if it could never work."""
+    if name == "math_verify":
+        require_extra("math_verify", "math", key=f"{key}.reward")
+    if name != "pattern":
+        return name in REWARDS
+    try:
+        return bool(re.compile(args["regex"]).groups)
+    except (KeyError, TypeError, re.error) as error:
+        raise ConfigError(f'{key}: reward = "pattern" needs a valid args.regex: {error}') from None
+
+
+def _as_text(answer: object) -> str:
+    """A table's tools turn a column of whole numbers into floats."""
+    return str(int(answer) if isinstance(answer, float) and answer.is_integer() else answer).strip()

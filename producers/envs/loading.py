@@ -1,0 +1,54 @@
+"""From an environment's section of the config to the environment."""
+
+from collections.abc import Callable
+from functools import partial
+
+from producers.envs.api import Environment
+from producers.envs.prompts import Prompts
+from producers.envs.reasoning_gym import ReasoningGym
+from producers.envs.reverse_digits import ReverseDigits
+from schemas.config.rollouts import EnvConfig
+from schemas.config.run import RunConfig
+from schemas.errors import ConfigError, RollbusError
+from schemas.user_code import load_callable, require_extra
+
+_COMMON_KEYS = {"type", "weight", "holdout", "args"}
+_OWN_KEYS = {
+    "prompts": EnvConfig.model_fields.keys() - {"name"},
+    "reasoning_gym": {"name", "system_prompt"},
+    "verifiers": {"name"},
+}
+
+
+def load_environment(key: str, settings: EnvConfig, config: RunConfig) -> Environment:
+    """`key` is the section's name, for errors."""
+    own = _OWN_KEYS.get(settings.type, set())
+    builtins: dict[str, Callable[..., Environment]] = {
+        "prompts": partial(Prompts, settings, config.rollouts, key=key),
+        "reasoning_gym": partial(ReasoningGym, settings, config, key=key),
+        "verifiers": partial(_verifiers, settings, key),
+        "reverse_digits": ReverseDigits,
+    }
+    make = load_callable(settings.type, key=f"{key}.type", builtins=builtins)
+    if unused := settings.model_dump(exclude_defaults=True).keys() - _COMMON_KEYS - own:
+        owner = next(name for name, keys in _OWN_KEYS.items() if min(unused) in keys)
+        raise ConfigError(f'{key}.{min(unused)} belongs to type = "{owner}"; give other environments theirs in args')
+    if "name" in own and not settings.name:
+        raise ConfigError(f'{key}.name is required with type = "{settings.type}"')
+    try:
+        env: Environment = make() if own else make(**settings.args)
+        count, _ = len(env.tasks), env.rollout
+    except RollbusError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise ConfigError(f"{key}: making {settings.type} raised {type(error).__name__}: {error}") from None
+    if not count:
+        raise ConfigError(f"{key} has no tasks")
+    return env
+
+
+def _verifiers(settings: EnvConfig, key: str) -> Environment:
+    require_extra("verifiers", "verifiers", key=key)
+    from producers.envs.verifiers import Verifiers
+
+    return Verifiers(str(settings.name), settings.args, key=key)

@@ -1,0 +1,72 @@
+"""Tasks from the rows of a file or a dataset."""
+
+import json
+import math
+from contextlib import suppress
+from typing import Any
+
+from producers.envs.api import Message, Task
+from producers.envs.tables import Rows, read_rows, same_name
+from schemas.config.rollouts import EnvConfig
+from schemas.errors import ConfigError
+from schemas.user_code import require_extra
+
+
+def read_tasks(config: EnvConfig, *, key: str, needs_answer: bool) -> list[Task]:
+    if bool(config.tasks) == bool(config.dataset):
+        raise ConfigError(f"{key}.tasks is required: the file of prompts. Or set {key}.dataset, but not both")
+    rows = read_rows(config.tasks, column=config.prompt_column) if config.tasks else _dataset(config, key)
+    return [_task(row, place, config, needs_answer) for place, row in rows]
+
+
+def with_system_prompt(prompt: str | list[Message], system_prompt: str | None) -> str | list[Message]:
+    if not system_prompt:
+        return prompt
+    messages: list[Message] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    return [{"role": "system", "content": system_prompt}, *messages]
+
+
+def _dataset(config: EnvConfig, key: str) -> Rows:
+    require_extra("datasets", "datasets", key=f"{key}.dataset")
+    import datasets
+
+    datasets.disable_progress_bars()
+    rows = datasets.load_dataset(config.dataset, config.subset, split=config.split)
+    return ((f"{config.dataset}, row {number}", row) for number, row in enumerate(rows, start=1))
+
+
+def _task(row: Any, place: str, config: EnvConfig, needs_answer: bool) -> Task:
+    if not isinstance(row, dict):
+        raise ConfigError(f"{place}: a task is an object with the column {config.prompt_column!r}, not {row!r:.80}")
+    prompt = _read_prompt(_cell(row, config.prompt_column, place, "prompt_column"), place)
+    answer = _cell(row, config.answer_column, place, "answer_column" if needs_answer else None)
+    return Task(with_system_prompt(prompt, config.system_prompt), answer, row)
+
+
+def _cell(row: dict[str, Any], column: str, place: str, required_by: str | None) -> Any:
+    name = column if column in row else next((name for name in row if same_name(name, column)), None)
+    value = None if name is None else row[name]
+    if value is not None and not (isinstance(value, float) and math.isnan(value)):
+        return value
+    if required_by and name is None:
+        raise ConfigError(f"{place}: no column {column!r} ({required_by}); found only {', '.join(row) or 'nothing'}")
+    if required_by:
+        raise ConfigError(f"{place}: the column {column!r} ({required_by}) is empty")
+    return None
+
+
+def _read_prompt(prompt: Any, place: str) -> str | list[Message]:
+    if isinstance(prompt, str) and prompt.lstrip().startswith("["):  # A table's cell holds messages as JSON.
+        with suppress(ValueError, RecursionError):
+            prompt = parsed if _are_messages(parsed := json.loads(prompt)) else prompt
+    if (isinstance(prompt, str) and prompt.strip()) or _are_messages(prompt):
+        read: str | list[Message] = prompt
+        return read
+    raise ConfigError(f"{place}: a prompt is text, or a list of messages with role and content, not {prompt!r:.80}")
+
+
+def _are_messages(value: Any) -> bool:
+    def is_message(message: Any) -> bool:
+        return isinstance(message, dict) and isinstance(message.get("role"), str) and "content" in message
+
+    return bool(value) and isinstance(value, list) and all(map(is_message, value))

@@ -1,0 +1,76 @@
+"""Environments written for verifiers, as they are. They call our endpoint for tokens, and we take their reward."""
+
+import os
+import sys
+from contextlib import AsyncExitStack
+from pathlib import Path
+from statistics import mean
+from typing import Any, Self
+
+import verifiers.v1 as vf
+from verifiers.v1.clients import ModelContext
+from verifiers.v1.configs.client import PRIME_INFERENCE_HOST, EvalClientConfig
+from verifiers.v1.utils import loaders
+
+from producers.envs import verifiers_harness
+from producers.envs.api import Chat, DropGroup, Task
+from producers.envs.endpoint import ChatEndpoint
+from schemas.errors import ConfigError
+
+_HARNESS = "rollbus_chat"
+_KEY_VARIABLE = "ROLLBUS_ENDPOINT_KEY"
+_ENDLESS_TASKS = 10_000
+"""What is taken of a taskset that never ends."""
+
+
+class Verifiers:
+    def __init__(self, name: str, settings: dict[str, Any], *, key: str) -> None:
+        sys.modules[_HARNESS] = verifiers_harness  # verifiers finds a harness by a top-level module's name.
+        os.environ.setdefault(_KEY_VARIABLE, "none")  # Else it would send the user's key for its hosted service.
+        if name.endswith(".py"):
+            sys.path.append(str(Path(name).parent))
+            name = Path(name).stem
+        config = loaders.resolve_env_config(_kept_local(name, settings))
+        if PRIME_INFERENCE_HOST in config.model_dump_json() and PRIME_INFERENCE_HOST not in repr(settings):
+            raise ConfigError(
+                f"{key}: a judge or an agent of {name} would call {PRIME_INFERENCE_HOST}; set its base_url in args"
+            )
+        self._env = loaders.load_environment(config)
+        taskset = self._env.taskset
+        theirs = taskset if taskset.bounded else taskset.take(_ENDLESS_TASKS)
+        self.tasks = [Task(task.data.model_dump_json(exclude={"idx"}), fields={"task": task}) for task in theirs]
+        self._endpoint = ChatEndpoint()
+        self._stack = AsyncExitStack()
+
+    async def __aenter__(self) -> Self:
+        await self._stack.enter_async_context(self._endpoint)
+        await self._stack.enter_async_context(self._env.serving())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._stack.aclose()
+
+    async def rollout(self, task: Task, chat: Chat) -> float:
+        with self._endpoint.serving(chat) as url:
+            context = ModelContext("policy", EvalClientConfig(base_url=url, api_key_var=_KEY_VARIABLE))
+            episode = await self._env.run_episode(task.fields["task"], context)
+        if not episode.ok:
+            errors = [*episode.errors, *(error for trace in episode.traces for error in trace.errors)]
+            raise DropGroup("env_failed", "; ".join(f"{error.type}: {error.message}" for error in errors))
+        if any(not trace.agent.trainable and trace.agent.config.client.base_url == url for trace in episode.traces):
+            raise DropGroup("env_failed", "an agent that must not be trained used the policy; give it a client in args")
+        return float(mean(trace.reward for trace in episode.traces if trace.agent.trainable))
+
+
+def _kept_local(name: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """verifiers' defaults are a hosted sandbox, and a harness that runs what the model writes."""
+    settings = {**settings, "taskset": {**settings.get("taskset", {}), "id": name}}
+    declared = loaders.resolve_env_config(settings)
+    has_tools = bool(loaders.taskset_class(name).task_type().toolsets(declared.taskset.task))
+    for role, agent in declared:
+        if isinstance(agent, vf.AgentConfig):
+            defaults: dict[str, Any] = {"runtime": {"type": "subprocess"}}
+            if agent.harness is None and loaders.default_harness_id(name) != name:
+                defaults["harness"] = {"id": "null" if has_tools else _HARNESS}
+            settings[role] = defaults | settings.get(role, {})
+    return settings

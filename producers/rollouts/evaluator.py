@@ -1,0 +1,139 @@
+"""`python -m producers.rollouts.evaluator`: plays the held-out tasks on one version of the weights.
+
+The trainer publishes nothing newer until the result is in the log. No rollout of these is published, so none can train.
+"""
+
+import asyncio
+import json
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from bus.recording import writing
+from bus.service import Service, background, name_option, serve
+from producers.envs.api import DropGroup
+from producers.envs.mixture import Assignment
+from producers.rollouts.groups import GroupPlayer
+from producers.rollouts.starting import ready_player
+from schemas.config.options import service_command
+from schemas.config.run import RunConfig
+from schemas.errors import ConfigError
+from schemas.events import Evaluated
+from schemas.run_dir import RunDir, sync, write_atomically
+
+
+@dataclass
+class _Results:
+    rewards: list[float] = field(default_factory=list)
+    failed: Counter[str] = field(default_factory=Counter)
+    """Tasks, by the reason."""
+    scored: int = 0
+
+
+async def evaluate(service: Service) -> None:
+    config = service.config
+    async with ready_player(service, evaluating=True) as player:
+        if config.eval.temperature is not None:
+            sampling = config.sampling.model_copy(update={"temperature": config.eval.temperature})
+            player = replace(player, config=config.model_copy(update={"sampling": sampling}))
+        while True:
+            label = await service.until(lambda: _due(service))
+            if event := await _evaluate(service, player, label):
+                _write(service.run_dir, event)
+                await service.reach(await service.log.publish(event))
+
+
+def _due(service: Service) -> str | None:
+    """The label to evaluate, once every engine that serves has it."""
+    wanted, done = service.ledger.wanted, service.ledger.evaluated
+    if (
+        not wanted
+        or wanted.withdrawn
+        or not service.config.evaluates_at(wanted.step)
+        or (done and done.step >= wanted.step)
+    ):
+        return None
+    return wanted.label if {engine.label for engine in service.ledger.engines} - {None} == {wanted.label} else None
+
+
+async def _evaluate(service: Service, player: GroupPlayer, label: str) -> Evaluated | None:
+    """None if a restarted trainer has replaced these weights meanwhile."""
+    config, held_out = service.config, player.mixture.held_out
+    results = {name: _Results() for name in held_out}
+    tasks = (Assignment(name, part.env, index) for name, part in held_out.items() for index in part.indices)
+    players = [
+        asyncio.create_task(_play(player, tasks, label, results)) for _ in range(config.rollouts.max_groups_in_flight)
+    ]
+
+    def replaced() -> bool:
+        return not service.ledger.wanted or service.ledger.wanted.label != label
+
+    def stop() -> None:
+        for task in players:
+            task.cancel()
+
+    async def stop_if_replaced() -> None:
+        await service.until(replaced)
+        stop()
+
+    try:
+        with suppress(TimeoutError):
+            async with player.deadlines.within(config.eval.timeout_s), background(stop_if_replaced()):
+                await asyncio.wait(players)
+    finally:
+        stop()
+    for task in players:
+        if task.done() and not task.cancelled():
+            task.result()
+    metrics: dict[str, int | float | None] = {}
+    for name, found in results.items():
+        failed = found.failed + Counter(unfinished=len(held_out[name].indices) - found.scored - found.failed.total())
+        metrics[f"eval/{name}/reward_mean"] = sum(found.rewards) / len(found.rewards) if found.rewards else None
+        metrics[f"eval/{name}/tasks"] = found.scored
+        metrics |= {f"eval/{name}/failed/{reason}": count for reason, count in failed.items()}
+    return None if replaced() else Evaluated(label=label, metrics=metrics)
+
+
+async def _play(player: GroupPlayer, tasks: Iterator[Assignment], label: str, results: dict[str, _Results]) -> None:
+    for task in tasks:
+        found = results[task.env_name]
+        try:
+            with player.client.session(f"eval-{task.env_name}-{task.index}") as session:
+                played = await player.rollouts(task, session, player.config.eval.rollouts)
+            if any(span.label != label for _, each in played for sample in each.samples() for span in sample.sampled):
+                raise DropGroup("other_weights")
+        except DropGroup as drop:
+            found.failed[drop.reason[:64]] += 1
+        else:
+            found.rewards += [reward for reward, _ in played]
+            found.scored += 1
+
+
+def _write(run_dir: RunDir, event: Evaluated) -> None:
+    """A step that is evaluated again after a crash replaces its line."""
+    path = run_dir.evaluations
+    lines = (
+        [line for line in path.read_bytes().splitlines(keepends=True) if json.loads(line)["step"] < event.step]
+        if path.exists()
+        else []
+    )
+    with writing(path):
+        write_atomically(
+            path, *lines, json.dumps({"step": event.step, "weights": event.label, **event.metrics}).encode(), b"\n"
+        )
+        sync(path)
+
+
+@service_command
+@name_option
+def main(config: RunConfig, run_dir: RunDir, name: str | None) -> None:
+    """Evaluate on the held-out tasks whenever the engines serve weights that are due for it."""
+    if not config.evaluates:
+        raise ConfigError("the config has nothing to evaluate on; add [eval.env.NAME], or set env.NAME.holdout")
+    with run_dir.exclusive("evaluator"):
+        serve(evaluate, config, run_dir, role="rollouts", name=name)
+
+
+if __name__ == "__main__":
+    main()
