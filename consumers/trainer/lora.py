@@ -1,6 +1,5 @@
 """Low-rank adapters, through peft. Under FSDP every rank holds them whole."""
 
-import re
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -30,15 +29,18 @@ def add_adapters(model: Any, config: LoraConfig, *, seed: int) -> None:
     targets = {
         name: module for name, module in linear.items() if any(fnmatchcase(name, each) for each in config.targets)
     }
-    # peft would size an adapter by this rank's shard of the weight, so it is shown a stand-in of the whole shape.
-    weights = {module: module.weight for module in targets.values()}
-    for module, weight in weights.items():
-        module.weight = nn.Parameter(torch.empty((), dtype=weight.dtype, device=weight.device).expand(weight.shape))
+    model.requires_grad_(False)
     torch.manual_seed(seed)
-    settings = peft.LoraConfig(r=config.rank, lora_alpha=config.alpha, target_modules="|".join(map(re.escape, targets)))  # type: ignore[arg-type]
-    peft.inject_adapter_in_model(settings, model, _ADAPTER)
-    for module, weight in weights.items():
-        module.weight = weight.requires_grad_(False)
+    for name, module in targets.items():
+        # peft sees each layer alone. Given the model, it takes `up_proj` to mean the fused experts too.
+        holder, weight = nn.ModuleDict({"layer": module}), module.weight
+        # It would size an adapter by this rank's shard of the weight, so it is shown a stand-in of the whole shape.
+        module.weight = nn.Parameter(torch.empty((), dtype=weight.dtype, device=weight.device).expand(weight.shape))
+        peft.inject_adapter_in_model(
+            peft.LoraConfig(r=config.rank, lora_alpha=config.alpha, target_modules=["layer"]), holder
+        )
+        module.weight = weight
+        model.set_submodule(name, holder["layer"])
     model.eval()
 
 

@@ -153,6 +153,23 @@ def export(directory: Path, step: int | None, routes: bool, bundle: bool, out: P
     return None
 
 
+@click.command()
+@directory_argument
+@click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="[default: DIR/report.html]")
+def report(directory: Path, out: Path | None) -> None:
+    """Write a run's report as one HTML page.
+
+    It has the reward, the KL, each layer's expert load, a timeline, and the best and worst recent rollouts.
+    """
+    from consumers.archive.report import render_report
+    from deploy.failures import explaining_os_errors
+
+    page, out = render_report(_open(directory), _warn), out or directory / "report.html"
+    with explaining_os_errors("write the report"):
+        out.write_text(page, encoding="utf-8")
+    click.echo(out)
+
+
 def _open(directory: Path) -> "History":
     from consumers.archive.history import History
     from schemas.run_dir import RunDir
@@ -173,4 +190,4 @@ def _warn(message: str) -> None:
     click.echo(f"warning: {printable(message)}", err=True)
 
 
-COMMANDS = audit, replay, inspect, export
+COMMANDS = audit, replay, inspect, export, report

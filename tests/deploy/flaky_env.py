@@ -1,5 +1,7 @@
 """The demo's environment, except that the groups of every other task fail."""
 
+import asyncio
+
 from producers.envs.api import DropGroup
 from producers.envs.reverse_digits import ReverseDigits
 
@@ -10,3 +12,8 @@ class HalfDropped(ReverseDigits):
         if int(task.answer[0]) % 2:
             raise DropGroup("odd")
         return reward
+
+
+class HalfStuck(ReverseDigits):
+    async def rollout(self, task, chat):
+        return await (asyncio.Future() if int(task.answer[0]) % 2 else super().rollout(task, chat))

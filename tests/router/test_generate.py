@@ -116,9 +116,9 @@ async def test_an_engine_without_routes_is_refused_before_any_task_is_spent(engi
 
 async def test_readiness_gives_up_with_the_last_answer(engine, client):
     limit = asyncio.timeout(None)
-    engine.script = [403, lambda _: limit.reschedule(0) or 403]
+    engine.script = [404, lambda _: limit.reschedule(0) or 404]
 
-    with pytest.raises(EngineError, match=r"no request passed .* scripted 403"):
+    with pytest.raises(EngineError, match=r"no request passed .* scripted 404"):
         await await_generation(client, 60, lambda _: limit)
 
 
@@ -170,3 +170,10 @@ async def test_an_engine_that_ignores_a_start_of_one_shifts_no_row(engine, clien
 
     with pytest.raises(RoutingError, match="token 1 was asked for"):
         await client.generate(Request([3, 4], 8, 1.0, routes_from=1), Session("s"))
+
+
+async def test_an_engine_without_the_token_endpoint_is_refused_at_once_in_its_own_words(engine, client):
+    engine.default = 403
+
+    with pytest.raises(RunError, match=r"scripted 403.*vLLM 0\.35"):
+        await await_generation(client, 60, asyncio.timeout)

@@ -8,7 +8,7 @@ from bus.service import background
 from consumers.packer.service import pack
 from consumers.trainer.gathering import gather_batches
 from schemas.errors import RunError
-from schemas.events import DropsCommitted, Rollout, Sample, Span, StepCommitted
+from schemas.events import DropsCommitted, Rollout, Sample, Span, StepCommitted, StepTrained
 from schemas.group_arrays import extent_sizes
 from schemas.payload import Extent
 from tests.groups import LAYOUT, VOCAB, FakeGroup, dropped_group, fake_group, fake_sample, model, publish_groups
@@ -119,7 +119,9 @@ async def test_racing_packers_commit_each_step_once(joined):
         await eventually(lambda: len(first.ledger.finished) == len(second.ledger.finished) == 12)
         async with background(pack(first), pack(second)):
             await publish_groups(worker, groups[15:])
-            await eventually(lambda: len(worker.ledger.built) == 20)
+            await eventually(lambda: len(worker.ledger.built) == 16 and worker.ledger.books.step == 10)
+        await worker.log.publish(StepTrained(step=2, metrics={}))  # They build eight steps ahead of the trainer.
+        await eventually(lambda: len(worker.ledger.built) == 20)
 
     steps = [decision for decision in decisions if isinstance(decision, StepCommitted)]
     assert [step.step for step in steps] == list(range(1, 11))

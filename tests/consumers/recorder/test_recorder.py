@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from bus.connection import connect
+from bus.ledger import Ledger
 from bus.log import Log
 from bus.payloads import PayloadFiles, PayloadStore
 from bus.recording import Record, Recording
@@ -12,10 +13,12 @@ from bus.service import background
 from bus.streams import delete_streams, find_streams
 from consumers.recorder.refill import plan_refill
 from consumers.recorder.service import record
+from consumers.recorder.trimming import Retention
 from schemas.errors import RecordingError
 from schemas.events import PauseSet, RunFinished, SetAside
 from schemas.payload import GROUPS_PER_BUCKET, batch_bucket, group_bucket
 from tests.bus import histories as h
+from tests.bus.histories import random_history
 from tests.waiting import eventually
 
 
@@ -191,3 +194,18 @@ async def test_trimming_keeps_what_is_pending_and_the_state_behind_stray_message
         "model",
         "control.pause",
     ]
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("keep_steps", [None, 0, 2])
+def test_retention_lets_go_only_of_groups_that_were_settled_far_enough_behind_a_checkpoint(seed, keep_steps):
+    retention, ledger, taken_at, let_go = Retention(keep_steps), Ledger(), {}, 0
+    for sequence, event in enumerate(random_history(seed).events, start=1):
+        ledger.apply(sequence, event.subject, event)
+        retention.note(event)
+        taken_at |= {taken.group: event.step for taken in getattr(event, "taken", ())}
+        let_go = max(let_go, retention.first_kept_group(ledger.checkpoint_step))
+
+        needed = [group for group, step in taken_at.items() if step > ledger.checkpoint_step - (keep_steps or 0)]
+        assert all(group >= let_go for group in [*needed, *ledger.running, *ledger.finished])
+    assert (let_go > 0) == (keep_steps is not None)

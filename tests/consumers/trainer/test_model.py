@@ -53,5 +53,5 @@ def test_a_model_that_lacks_a_tensor_is_refused_and_not_filled_at_random(tmp_pat
 def test_a_damaged_model_is_reported_by_name(tmp_path, file):
     (write_model(tmp_path, "llama") / file).write_text("{ torn")
 
-    with pytest.raises(ModelError, match=f"cannot read the model {tmp_path}"):
+    with pytest.raises(ModelError, match=f"cannot load the model {tmp_path}"):
         load_model(run_config(tmp_path))

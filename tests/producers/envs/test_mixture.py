@@ -5,6 +5,7 @@ import pytest
 
 from producers.envs.mixture import Mixture, load_mixture
 from schemas.config.loading import load_config
+from schemas.config.run import demo_config_path
 from schemas.errors import ConfigError
 
 
@@ -104,3 +105,16 @@ def test_tasks_are_text_or_messages_with_their_whole_row(load):
 def test_a_bad_row_is_refused_by_its_line(load, row, message):
     with pytest.raises(ConfigError, match=message):
         load('tasks = "tasks.jsonl"', tasks=b'{"prompt": "1", "answer": 1}\n' + row)
+
+
+def test_a_held_out_prompt_never_trains_wherever_it_is_repeated(tmp_path):
+    (tmp_path / "test.jsonl").write_text('{"prompt": "07", "answer": "70"}')
+    settings = ["env.reverse.args.digits=2", "env.reverse.holdout=10", f"eval.env.test.tasks={tmp_path}/test.jsonl"]
+
+    mixture = load_mixture(load_config(demo_config_path(), settings))
+
+    held_out = {part.env.tasks[index].prompt for part in mixture.held_out.values() for index in part.indices}
+    trained = {mixture.assign(group).task.prompt for group in range(300)}
+    assert len(held_out) >= 10
+    assert "07" in held_out
+    assert trained == {f"{number:02}" for number in range(100)} - held_out

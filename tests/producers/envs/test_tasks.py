@@ -1,0 +1,80 @@
+"""Task files as people save them."""
+
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from producers.envs.tasks import read_tasks
+from schemas.config.rollouts import EnvConfig
+from schemas.errors import ConfigError
+
+ROWS = [{"prompt": 'Say "é", twice;\nthen stop', "answer": "007"}, {"prompt": "NA", "answer": "1.50"}]
+CSV = 'prompt,answer\n"Say ""é"", twice;\nthen stop",007\nNA,1.50\n'
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def read(path=None, content=None, **settings):
+    if content is not None:
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    tasks = read_tasks(EnvConfig(tasks=path, **settings), key="env.mine", needs_answer=True)
+    return [{"prompt": task.prompt, "answer": task.answer} for task in tasks]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", JSONL),
+        ("a.JSONL", "\ufeff\n" + JSONL.replace("}\n", "}\r\n\r\n")),
+        ("a.jsonl", "\n".join(json.dumps(row, indent=2) for row in ROWS)),
+        ("a.json", JSONL),
+        ("a.json", json.dumps(ROWS, indent=2)),
+        ("a.json", json.dumps({"data": ROWS})),
+        ("a.csv", CSV),
+        ("a.csv", "\ufeff" + CSV.replace("\n", "\r\n")),
+        ("a.csv", "My tasks,\n\n" + CSV.replace("prompt,answer", "Prompt, Answer ,") + ",\n\n"),
+        ("a.csv", 'sep=;\nanswer;prompt\n007;"Say ""é"", twice;\nthen stop"\n1.50;NA'),
+        ("a.tsv", 'prompt\tanswer\n"Say ""é"", twice;\nthen stop"\t007\nprompt\tanswer\nNA\t1.50\n'),
+    ],
+)
+def test_every_way_of_saving_gives_the_same_tasks(tmp_path, name, content):
+    assert read(tmp_path / name, content) == ROWS
+
+
+def test_so_do_parquet_and_a_dataset(tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    (tmp_path / "set").mkdir()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), tmp_path / "set" / "test.parquet")
+
+    assert read(tmp_path / "set" / "test.parquet") == read(dataset=str(tmp_path / "set"), split="test") == ROWS
+
+
+def test_a_cell_may_hold_messages_and_text_that_looks_like_a_list_stays_text(tmp_path):
+    content = 'q,a\n"[{""role"": ""user"", ""content"": ""hi""}]",1\n"[1, 2]",2\n'
+
+    tasks = read(tmp_path / "a.csv", content, prompt_column="q", answer_column="a")
+
+    assert [task["prompt"] for task in tasks] == [[{"role": "user", "content": "hi"}], "[1, 2]"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", CSV + "one, two,3\n", "line 5: 3 cells under 2 columns"),
+        ("a.csv", CSV + '"open,3\n', "line 5: unexpected end of data"),
+        ("a.csv", CSV + "no answer,\n", "line 5: the column 'answer' .* is empty"),
+        ("a.csv", "question,answer\n1,2", "line 1: no column 'prompt'.*question"),
+        ("a.csv", "prompt,answer,answer\n1,2,3", "'answer' appears twice"),
+        ("a.csv", CSV.encode("cp1252"), "line 2: not UTF-8"),
+        ("a.csv", CSV.replace("é", "e").encode("utf-16-le"), "not UTF-8"),
+        ("a.jsonl", JSONL + '{"prompt": "a", "prompt": "b"}', "line 3: the key 'prompt' appears twice"),
+        ("a.jsonl", JSONL + '{"prompt": "a", "answer": NaN}', "line 3: .* is empty"),
+        ("a.json", json.dumps([*ROWS, 3]), "item 3: a task is an object"),
+        ("a.parquet", CSV, "not a Parquet file"),
+        ("a.xlsx", "", "tasks come from a .jsonl"),
+    ],
+)
+def test_a_file_that_could_be_misread_is_refused_with_its_line(tmp_path, name, content, message):
+    with pytest.raises(ConfigError, match=message):
+        read(tmp_path / name, content)

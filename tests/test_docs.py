@@ -1,0 +1,86 @@
+"""The docs against the product."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from deploy.cli.main import main
+from schemas.config.run import TINY_MODEL
+from scripts.config_reference import PAGE, reference
+from tests.deploy.launching import FREE_PORTS, read_metrics, rollbus
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_config_reference_is_what_the_models_give():
+    assert PAGE.read_text() == reference(), "run `python scripts/config_reference.py`"
+
+
+@pytest.mark.parametrize(
+    "page",
+    [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))],
+    ids=lambda page: page.name,
+)
+def test_every_link_and_example_that_a_page_names_exists(page):
+    text = page.read_text()
+    links = [page.parent / link for link in re.findall(r"\]\((?!https?:)([^)#]+)", text)]
+    examples = [ROOT / path for path in re.findall(r"\bexamples/[\w/]+\.\w+", text)]
+
+    assert [path for path in links + examples if not path.exists()] == []
+
+
+@pytest.mark.parametrize("name", main.commands)
+def test_each_command_and_each_of_its_options_is_explained(name):
+    assert main.commands[name].get_short_help_str(200) in " ".join(rollbus(name, "--help").split())
+    assert all(option.help for option in main.commands[name].params if option.param_type_name == "option")
+
+
+def test_the_readmes_recipe_for_your_own_data_trains_from_an_empty_directory_with_the_installed_wheel(tmp_path):
+    """The wheel is installed over this environment's dependencies, and the tiny model stands in for the recipe's."""
+    venv, empty = tmp_path / "venv", tmp_path / "empty"
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "--target=wheel", f"--directory={tmp_path}"], cwd=ROOT, check=True
+    )
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    install = [
+        "--python",
+        venv / "bin" / "python",
+        "install",
+        "--quiet",
+        "--no-deps",
+        "--no-index",
+        *tmp_path.glob("*.whl"),
+    ]
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+    (packages,) = venv.glob("lib/*/site-packages")
+    (packages / "dependencies.pth").write_text(
+        sysconfig.get_path("purelib")
+    )  # Its own .pth files, and so this checkout, are not read.
+    recipe = (ROOT / "README.md").read_text().partition("## Your own data")[2].partition("\n## ")[0]
+    empty.mkdir()
+    for name, content in re.findall(r"^`([\w.]+)`[^\n]*\n\n```\w+\n(.*?)```", recipe, re.DOTALL | re.MULTILINE):
+        (empty / name).write_text(content)
+    settings = " ".join(
+        f"--set {each}" for each in (f"model.name={TINY_MODEL}", "max_steps=2", "sampling.max_tokens=4", *FREE_PORTS)
+    )
+    script = re.sub(
+        r"(?m)^(rollbus run [^#\n]*)", rf"\1 {settings} ", re.search(r"```sh\n(.*?)```", recipe, re.DOTALL)[1]
+    )
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {
+        "PATH": f"{venv}/bin:{os.environ['PATH']}"
+    }
+
+    done = subprocess.run(
+        [shutil.which("sh"), "-ec", script], cwd=empty, env=env, capture_output=True, text=True, timeout=300
+    )
+
+    assert done.returncode == 0, done.stdout + done.stderr
+    (out,) = (empty / "runs").iterdir()
+    assert [line["step"] for line in read_metrics(out)] == [1, 2]
+    assert "Best rollouts" in (out / "report.html").read_text()
