@@ -1,5 +1,6 @@
 """CPU time, wall time and memory of this process and all that it has started."""
 
+import gc
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -7,11 +8,15 @@ from statistics import median
 
 import psutil
 
+from schemas.collector import settle_in
+
 Figures = dict[str, float]
 
 
 class Meter:
     def __init__(self) -> None:
+        gc.collect()
+        settle_in()  # As rollbus's services do, and here for the peers too.
         self._others = psutil.Process().children(recursive=True)
         self._resident = sum(map(_reset_peak, [psutil.Process(), *self._others]))
         self._others_s = sum(map(_cpu_s, self._others))

@@ -27,6 +27,8 @@ INLINE_BYTES = 4096
 _CHUNK_BYTES = 512 << 10
 _CHUNKS_IN_FLIGHT = 16
 """A server disconnects a client with about 32 MB in flight."""
+_NOT_WORTH_A_THREAD = 512 << 10
+"""Handing a read to a thread and back costs more than reading this many bytes."""
 _STREAM_FULL = 10077
 
 logger = logging.getLogger("rollbus.bus")
@@ -107,7 +109,7 @@ class PayloadStore:
 
     async def put(self, bucket: str, extents: Sequence[Sequence[NDArray[Any]]]) -> Payload:
         """Store the arrays of each extent one after another. Once this returns, an event may name the payload."""
-        pieces = [[np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in arrays] for arrays in extents]
+        pieces = [[array.ravel().view(np.uint8) for array in arrays] for arrays in extents]
         flat = [piece for extent in pieces for piece in extent]
         size = sum(map(len, flat))
         if size > self._connection.config.spill_bytes:
@@ -137,7 +139,9 @@ class PayloadStore:
             found = await asyncio.gather(*(self._get_chunks(*part) for part in on_bus))
             # The broker's copy is trimmed only after the recorder has made a file of it.
             in_files += [part for part, there in zip(on_bus, found, strict=True) if not there]
-        if in_files:
+        if len(in_files) == 1 and len(in_files[0][1]) <= _NOT_WORTH_A_THREAD:
+            self.files.read_into(in_files)
+        elif in_files:
             await asyncio.to_thread(self.files.read_into, in_files)
 
     async def purge_buckets(self, kind: str, *, below: int) -> None:

@@ -59,7 +59,7 @@ class GroupsOpened(_Event, frozen=True, kw_only=True):
     groups: list[Count]
 
 
-class Span(Struct, frozen=True, array_like=True):
+class Span(Struct, frozen=True, array_like=True, gc=False):
     """Tokens `start` to `end`, half-open, were sampled from the weights `label`."""
 
     start: Count
@@ -67,14 +67,14 @@ class Span(Struct, frozen=True, array_like=True):
     label: Label
 
 
-class Sample(Struct, frozen=True, array_like=True):
+class Sample(Struct, frozen=True, array_like=True, gc=False):
     """One unbroken token sequence: a prompt, and every turn that extended it."""
 
     length: Count
     sampled: list[Span]
 
 
-class Rollout(Struct, frozen=True, array_like=True):
+class Rollout(Struct, frozen=True, array_like=True, gc=False):
     reward: float
     finish_reason: str
     """Why its last turn ended."""

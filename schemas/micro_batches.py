@@ -10,7 +10,7 @@ from schemas.payload import Payload
 from schemas.routed_experts import MoeLayout
 
 
-class PlacedSample(Struct, frozen=True, array_like=True):
+class PlacedSample(Struct, frozen=True, array_like=True, gc=False):
     length: int
     """After truncation."""
     advantage: float

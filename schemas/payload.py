@@ -13,7 +13,7 @@ MAX_EXTENT_BYTES = 4 << 30
 """A reader makes room for an extent before it has seen a byte of it. A million tokens' routes take about 1 GB."""
 
 
-class Extent(Struct, frozen=True, array_like=True):
+class Extent(Struct, frozen=True, array_like=True, gc=False):
     """A range of a payload that is read and checked by itself."""
 
     offset: Annotated[int, Meta(ge=0, le=1 << 48)]
@@ -22,7 +22,7 @@ class Extent(Struct, frozen=True, array_like=True):
     """XXH3, 64 bits."""
 
 
-class Payload(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Payload(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """Bytes that are `inline`, in chunks `on_bus`, or else in the run directory's file of this name."""
 
     name: PayloadName

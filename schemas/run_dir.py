@@ -125,7 +125,7 @@ def write_atomically(path: Path, *parts: bytes | memoryview) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
-        with draft.open("wb") as file:
+        with draft.open("wb", buffering=128 << 10) as file:
             file.writelines(parts)
         draft.replace(path)
     except OSError:

@@ -1,6 +1,8 @@
 """The packer: check finished groups, race to commit steps, and build their micro-batches."""
 
+import asyncio
 import random
+from contextlib import suppress
 from functools import partial
 
 from cachetools import LRUCache
@@ -18,6 +20,7 @@ from schemas.events import BatchesBuilt, Drop, DropsCommitted, GroupFinished, Mo
 from schemas.group_arrays import SampleArrays, per_token_arrays
 from schemas.payload import Payload, batch_bucket
 
+_GATHER_S = 0.05
 _STEPS_AHEAD = 8
 """Of the trainer. A replay, or a resume, finds many steps committed at once."""
 
@@ -62,7 +65,8 @@ class _Packer:
         service, ledger = self._service, self._ledger
         seen = ledger.sequence
         self._verdicts = {number: verdict for number, verdict in self._verdicts.items() if number in ledger.finished}
-        for group in [group for number, group in ledger.finished.items() if number not in self._verdicts]:
+        new = [group for number, group in ledger.finished.items() if number not in self._verdicts]
+        for group in new:
             self._verdicts[group.group] = await self._judge(group)
         chain = ledger.last.get(StepCommitted.topic, 0)
         if decision := decide(ledger, self._verdicts, self._config):
@@ -72,6 +76,10 @@ class _Packer:
         else:
             what = f"workers to finish the groups of step {ledger.books.step + 1}"
             await service.until(lambda: ledger.sequence > seen, what)
+            # A turn looks at every waiting group, so let more gather unless they could make a step.
+            with suppress(TimeoutError), service.pulse.waiting_for(what):
+                async with asyncio.timeout(_GATHER_S):
+                    await service.until(lambda: len(ledger.finished) >= self._config.packer.groups_per_step)
 
     async def _build(self, step: CommittedStep) -> None:
         service, ledger = self._service, self._ledger

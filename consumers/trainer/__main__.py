@@ -1,11 +1,11 @@
 """`python -m consumers.trainer`."""
 
-import gc
 import os
 
 import click
 
 from consumers.trainer.session import TrainerSession
+from schemas.collector import settle_in
 from schemas.config.options import service_command
 from schemas.config.run import RunConfig
 from schemas.errors import RunError
@@ -21,7 +21,7 @@ def main(config: RunConfig, run_dir: RunDir, name: str) -> None:
     with TrainerSession(config, run_dir, name=name, rank=rank, ranks=ranks) as session:
         # Importing torch takes seconds, which heartbeats and news of a missing server should not wait for.
         train = load_callable(config.trainer.loop or "consumers.trainer.loop:train", key="trainer.loop", builtins={})
-        gc.freeze()  # Otherwise each full collection walks all of torch and transformers.
+        settle_in()
         train(config, session)
         if session.trained_step < session.last_step:
             raise RunError(f"trainer.loop returned after reporting step {session.trained_step} of {session.last_step}")

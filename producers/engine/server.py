@@ -1,7 +1,6 @@
 """Puts the engine together and runs it until it is told to stop or its decoding fails."""
 
 import asyncio
-import gc
 import logging
 import signal
 import socket
@@ -17,6 +16,7 @@ from producers.engine.scheduler import Scheduler
 from producers.engine.service import Service
 from producers.vllm.asgi import App
 from producers.vllm.middleware import EngineMiddleware
+from schemas.collector import settle_in
 from schemas.config.run import RunConfig
 from schemas.errors import ConfigError, ModelError
 from schemas.live import EngineRole
@@ -32,7 +32,7 @@ def serve(config: RunConfig, listener: socket.socket, *, credential: str, role: 
     # A model with no stored weights gets its step 0 from the trainer, whose draw need not equal this one.
     has_step_zero = not config.model.random_init
     app = EngineMiddleware(build_app(service), credential=credential, gated=gated, has_step_zero=has_step_zero)
-    gc.freeze()  # Otherwise each full collection walks all of torch and transformers.
+    settle_in()
     uvloop.run(_run(app, service, listener))
 
 

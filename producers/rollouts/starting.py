@@ -13,6 +13,7 @@ from producers.rollouts.template import Template
 from router.endpoints import find_addresses
 from router.generate import GenerateClient
 from router.readiness import await_generation
+from schemas.collector import settle_in
 
 
 @asynccontextmanager
@@ -24,6 +25,7 @@ async def ready_player(service: Service, *, evaluating: bool = False) -> AsyncIt
     template = await asyncio.to_thread(Template, config)
     deadlines = Deadlines(paused=ledger.paused)
     service.observers.append(lambda _: deadlines.set_paused(ledger.paused))
+    settle_in()
     model = await service.until_ready(lambda: ledger.model, "the trainer to announce its model")
     # At the start, every engine. A worker that joins a run under way does not wait for one that is being restarted.
     await service.until_ready(

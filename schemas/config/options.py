@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from schemas.collector import settle_in
 from schemas.config.loading import load_config
 from schemas.config.run import RunConfig, demo_config_path
 from schemas.errors import RollbusError
@@ -40,6 +41,7 @@ def service_command(function: Callable[..., None]) -> click.Command:
     def command(config_path: Path | None, out: Path, overrides: Sequence[str], **options: Any) -> None:
         logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
         logging.getLogger("rollbus").setLevel(logging.INFO)
+        settle_in()
         with reporting_errors():
             function(*open_run(config_path, out, overrides), **options)
 

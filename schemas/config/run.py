@@ -54,7 +54,7 @@ class ModelConfig(Section):
 class BusConfig(Section):
     url: str | list[str] | None = None
     """A NATS server, or the servers of a cluster. Unset, `rollbus run` starts its own, and a service started by hand uses `nats://127.0.0.1:4222`."""
-    spill_bytes: NonNegativeInt = 1 << 20
+    spill_bytes: NonNegativeInt = 64 << 10
     """A payload larger than this is a file in the run directory, and does not cross the bus."""
     max_bytes: Annotated[int, Field(ge=1 << 20)] = 1 << 30
     """Room for payloads in the broker's store. Payloads that find it full become files."""

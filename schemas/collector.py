@@ -1,0 +1,9 @@
+"""Keeping Python's garbage collector out of a service's way."""
+
+import gc
+
+
+def settle_in() -> None:
+    """Call once the imports and the set-up are done, so that no full collection walks them and stalls the event loop."""
+    gc.freeze()
+    gc.set_threshold(20_000)
