@@ -15,6 +15,7 @@ import msgspec
 
 from bus.service import Pulse, Service, background, join
 from consumers.trainer.gathering import GatheredBatch, gather_batches
+from consumers.trainer.idleness import Idleness
 from consumers.trainer.link import Link
 from schemas.config.run import RunConfig
 from schemas.errors import RunError
@@ -63,6 +64,7 @@ class TrainerSession:
         self.last_step = last_step(config.max_steps, run_dir)
         self._rank, self._ranks = rank, ranks
         self._pulse = Pulse("trainer", f"{name or 'trainer'}-rank{rank}" if ranks > 1 else name or "trainer", run_dir)
+        self._idleness = Idleness()
         self._published_step: int | None = None
         self._step_metrics: dict[str, float] = {}
         self._step_began = time.monotonic()
@@ -119,6 +121,7 @@ class TrainerSession:
             "tokens": step.loss_tokens,
             "step_s": time.monotonic() - self._step_began,
             "engine_pause_s": max((engine.paused_s for engine in engines), default=0.0),
+            "engine_wait_s": self._idleness.take(),
             **{
                 key: value if value is None or isinstance(value, int) else float(value)
                 for key, value in metrics.items()
@@ -163,6 +166,9 @@ class TrainerSession:
         # Only rank 0 needs the whole log, and a thousand ranks should not each read it.
         subject = ">" if self._rank == 0 else batches_subject(self._ranks, self._rank)
         async with background(self._pulse.beat()), join(self.config, self.run_dir, self._pulse, subject) as service:
+            service.observers.append(
+                lambda _: self._idleness.note(idle=not service.ledger.running and not service.ledger.paused)
+            )
             yield service
 
     async def _find_start(self) -> None:

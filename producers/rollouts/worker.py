@@ -35,6 +35,7 @@ class _Worker:
                 for group in await self._open(await self._next_groups()):
                     if group not in self._playing:
                         self._playing[group] = tasks.create_task(self._play(group))
+                        await asyncio.sleep(0)  # A thousand requests begun in one turn would stall the loop.
 
     async def _open(self, groups: list[int]) -> list[int]:
         """Those that this worker won. The log says so, also when the answer to the publish was lost."""

@@ -15,7 +15,9 @@ def test_a_shipped_config_loads_and_reads_back_the_same_from_elsewhere(path, tmp
     config = load_config(path)
     (tmp_path / "config.toml").write_text(dump_config(config))
 
-    assert load_config(tmp_path / "config.toml") == config
+    assert repr(load_config(tmp_path / "config.toml")) == repr(
+        config
+    )  # 1 equals 1.0, but a run's identity tells them apart.
     assert all(env.tasks is None or env.tasks.is_file() for env in config.env.values())
 
 

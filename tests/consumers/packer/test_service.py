@@ -120,8 +120,8 @@ async def test_racing_packers_commit_each_step_once(joined):
         async with background(pack(first), pack(second)):
             await publish_groups(worker, groups[15:])
             await eventually(lambda: len(worker.ledger.built) == 16 and worker.ledger.books.step == 10)
-        await worker.log.publish(StepTrained(step=2, metrics={}))  # They build eight steps ahead of the trainer.
-        await eventually(lambda: len(worker.ledger.built) == 20)
+            await worker.log.publish(StepTrained(step=2, metrics={}))  # They build eight steps ahead of the trainer.
+            await eventually(lambda: len(worker.ledger.built) == 20)
 
     steps = [decision for decision in decisions if isinstance(decision, StepCommitted)]
     assert [step.step for step in steps] == list(range(1, 11))

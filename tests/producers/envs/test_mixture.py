@@ -64,7 +64,7 @@ def test_an_environment_is_found_beside_the_config_and_gets_its_args(load):
     [
         ("", "", r"env\.e\.tasks is required"),
         ('tasks = "gone.jsonl"', "", r"cannot read .*gone\.jsonl"),
-        ('type = "reverse"', "", "expected prompts, reverse_digits"),
+        ('type = "reverse"', "", "expected prompts, .*reverse_digits"),
         ('type = "gone.py:Env"', "", "there is no file"),
         ('type = "no_such_module:Env"', "", "ModuleNotFoundError"),
         ('type = "mine.py:Env"', "", "no function or class 'Env'"),
