@@ -51,7 +51,7 @@ class DataPath:
         stored, meter = self.rig.stored_bytes(), Meter()
         arriving = [self._threads.submit(next, steps) for steps in self._steps]
         self._worker.call(_publish(self._worker.service, self._samples, self._done))
-        steps: list[Step] = [future.result() for future in arriving]  # type: ignore[misc]
+        steps: list[Step] = [future.result() for future in arriving]
         meter.arrived()
         self._done += 1
         while Recording(self.rig.run_dir).ledger().books.step < self._done:

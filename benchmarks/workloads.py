@@ -39,7 +39,9 @@ class Workload:
     def samples(self) -> list[Sample]:
         """Each sample's first token is its index, by which it is known on arrival."""
         rng, samples = np.random.default_rng(1), []
-        rows = rng.integers(128, size=(2 * self.max_tokens, 48, 1), dtype=np.uint8) + np.arange(8, dtype=np.uint8)
+        rows: NDArray[Any] = rng.integers(128, size=(2 * self.max_tokens, 48, 1), dtype=np.uint8) + np.arange(
+            8, dtype=np.uint8
+        )
         rows %= 128
         for index, length in enumerate(self.lengths()):
             tokens, logprobs = rng.integers(VOCAB, size=length, dtype=np.int32), -rng.random(length, np.float32)

@@ -77,21 +77,21 @@ class Death:
 
 
 class RestartBudget:
-    """The restarts of one process, over a sliding window."""
+    """The restarts of one process. One is forgiven after a while, if the run has got further: a loop may be slow."""
 
     def __init__(self, config: SupervisorConfig) -> None:
         self._config = config
-        self._times: deque[float] = deque()
+        self._times: deque[tuple[float, float]] = deque()
 
     @property
     def spent(self) -> int:
         return len(self._times)
 
-    def spend(self, now: float) -> bool:
-        """Count a restart, if one is left."""
-        while self._times and self._times[0] <= now - self._config.restart_window_s:
+    def spend(self, now: float, step: float) -> bool:
+        """Count a restart, if one is left. `step` is any measure of progress."""
+        while self._times and self._times[0][0] <= now - self._config.restart_window_s and self._times[0][1] < step:
             self._times.popleft()
         if self.spent >= self._config.max_restarts:
             return False
-        self._times.append(now)
+        self._times.append((now, step))
         return True

@@ -15,6 +15,7 @@ from deploy.status import ProcessEntry
 from deploy.teams import Membership
 from schemas.config.supervisor import SupervisorConfig
 from schemas.errors import RunError
+from schemas.live import read_progress
 from schemas.run_dir import RunDir, write_atomically
 
 _STARTING_POLL_S = 0.2
@@ -92,7 +93,7 @@ class Supervisor:
             if death.refused:
                 raise death.as_failure(spec.name, log)
             # Whoever ended the team pays, and so is the one that a crash loop names.
-            if death.killed_for != _TEAM_ENDED and not budget.spend(time.monotonic()):
+            if death.killed_for != _TEAM_ENDED and not budget.spend(time.monotonic(), self._progress()):
                 raise death.as_failure(spec.name, log, f" after {budget.spent} restarts (supervisor.max_restarts)")
             self.starting[spec.name] = "restarting"
             await asyncio.sleep(
@@ -104,6 +105,14 @@ class Supervisor:
             self._undecided.remove(spec.name)
             if not self._undecided:
                 self._finished.set()
+
+    def _progress(self) -> float:
+        """Where nothing trains, time is all that passes."""
+        try:
+            progress = read_progress(self._run_dir)
+        except OSError:
+            return 0
+        return progress.step if progress else time.monotonic()
 
     async def _wait_for_prerequisites(self, spec: ProcessSpec) -> None:
         deadline = time.monotonic() + self._config.startup_timeout_s
@@ -134,6 +143,7 @@ class Supervisor:
         killed_for = late or await self._watch_health(spec, child, member)
         code = await self._reap(spec)
         if member and (code or spec.lifetime is Lifetime.SERVES):
+            killed_for = killed_for or (_TEAM_ENDED if member.is_over else None)  # It died of a broken collective.
             member.end()
         death = Death(code, child.last_lines(), killed_for)
         if late:

@@ -42,6 +42,13 @@ class PortClaims(ExitStack):
             self.push(pending.pop_all())
 
 
+def own_address(towards: str) -> str:
+    """At which that host sees this machine. Connecting a UDP socket sends nothing."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((towards, 9))
+        return str(probe.getsockname()[0])
+
+
 def _candidates() -> list[int]:
     """In random order, ports that the kernel never gives to an outgoing connection, if it leaves enough of those."""
     low, high = map(int, Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split())

@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import shutil
-import socket
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,7 +13,7 @@ from urllib.parse import urlsplit
 
 from bus.service import background
 from router.admin import AdminClient
-from router.ports import PortClaims
+from router.ports import PortClaims, own_address
 from schemas.config.inference import InferenceConfig
 from schemas.errors import KNOWN_VLLM, EngineError, RunError
 
@@ -69,7 +68,7 @@ class Transfer:
             env=os.environ | {name: str(value) for name, value in config.vllm.env.items()},
             limit=_LONGEST_LINE,
         )
-        address = _own_address(self._clients[0].address.url)
+        address = own_address(str(urlsplit(self._clients[0].address.url).hostname))
         with PortClaims() as ports:
             port = ports.claim(address, 0, key="the weights' broadcast")
         receivers = len(self._clients) * config.parallel.tensor
@@ -123,11 +122,3 @@ class Transfer:
             return body
         first_of_group = rank - rank % parallel.data
         return {"init_info": info | {"rank_offset": info["rank_offset"] + first_of_group * parallel.tensor}}
-
-
-def _own_address(towards: str) -> str:
-    """Connecting a UDP socket sends nothing."""
-    url = urlsplit(towards)
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((url.hostname, url.port))
-        return str(probe.getsockname()[0])

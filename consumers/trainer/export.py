@@ -97,7 +97,7 @@ def _small_files(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> 
 
 
 def _write_index(paths: list[Path], size: int) -> None:
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for path in paths:
         with safe_open(path, "pt") as file:
             weight_map |= dict.fromkeys(file.keys(), path.name)

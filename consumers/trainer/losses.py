@@ -58,7 +58,8 @@ def gspo(tokens: ScoredTokens, config: LossConfig) -> Tensor:
     """Clips each sample's geometric mean of `r`, and gives every sample the same weight."""
     _, sample, lengths = tokens.samples.unique_consecutive(return_inverse=True, return_counts=True)
     means = torch.zeros_like(lengths, dtype=torch.float32).index_add(0, sample, tokens.log_ratio) / lengths
-    return _clipped(_ratio(means, config)[sample], tokens.advantages, config) * tokens.mean_length / lengths[sample]
+    share: Tensor = tokens.mean_length / lengths[sample]
+    return _clipped(_ratio(means, config)[sample], tokens.advantages, config) * share
 
 
 def cispo(tokens: ScoredTokens, config: LossConfig) -> Tensor:

@@ -1,6 +1,7 @@
 """What the nodes of one attempt of a job tell each other and its head, through a directory that all can see."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -27,6 +28,7 @@ class NodeReport(msgspec.Struct, kw_only=True):
 class Board:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
+        self._reports: dict[str, NodeReport] = {}
 
     def write_addresses(self, addresses: dict[str, str]) -> None:
         write_atomically(self.directory / "addresses", msgspec.json.encode(addresses))
@@ -40,8 +42,10 @@ class Board:
 
     def reports(self) -> dict[str, NodeReport]:
         # Listed, not looked up by name: NFS would remember that a name was missing.
-        paths = self.directory.glob("[!.]*.json")
-        return {path.stem: msgspec.json.decode(path.read_bytes(), type=NodeReport) for path in paths}
+        with suppress(OSError):  # NFS may fail a read of a file that is being replaced.
+            for path in self.directory.glob("[!.]*.json"):
+                self._reports[path.stem] = msgspec.json.decode(path.read_bytes(), type=NodeReport)
+        return dict(self._reports)
 
 
 def agreed_placement(config: RunConfig, purpose: Purpose, reports: Sequence[NodeReport]) -> Placement:

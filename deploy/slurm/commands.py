@@ -2,8 +2,10 @@
 
 import socket
 import subprocess
+from ipaddress import ip_address
 from pathlib import Path
 
+from router.ports import own_address
 from schemas.errors import RunError
 
 _TIMEOUT_S = 120
@@ -33,6 +35,10 @@ def node_addresses(nodelist: str) -> dict[str, str]:
     rows = slurm("sinfo", "--all", "--noheader", "--Node", f"--nodes={nodelist}", "--format=%N %o").splitlines()
     addresses = dict(row.split() for row in rows)
     try:
-        return {name: socket.gethostbyname(addresses[name]) for name in names}
+        resolved = {name: socket.gethostbyname(addresses[name]) for name in names}
     except (OSError, KeyError) as error:
         raise RunError(f"cannot find the address of every node of {nodelist}: {error}") from None
+    # Some systems map a machine's own name to loopback, where the others could not reach it.
+    if remote := [address for address in resolved.values() if not ip_address(address).is_loopback]:
+        return {name: each if each in remote else own_address(remote[0]) for name, each in resolved.items()}
+    return resolved

@@ -9,6 +9,7 @@ import sys
 import time
 from contextlib import suppress
 
+from bus.recording import Recording
 from deploy.disk_estimate import disk_estimate
 from deploy.display import PlainLines, say
 from deploy.failures import ProcessFailed, exit_code, explaining_os_errors
@@ -28,6 +29,7 @@ from schemas.errors import RollbusError, RunError
 from schemas.live import read_progress
 from schemas.run_dir import RunDir
 
+_STOPPING_PHASES = 5
 _SHARE_FOR_THE_CHECKPOINT = 0.8
 """Of `slurm.checkpoint_before_s`. The rest is for stopping."""
 
@@ -50,6 +52,7 @@ def run_job(run_dir: RunDir, purpose: Purpose) -> int:
         if purpose == "train":
             say(disk_estimate(config, run_dir))
         _clear(run_dir)
+        steps_before = _steps_recorded(run_dir)
         board = Board(run_dir.live / "job" / secrets.token_hex(4))
         board.write_addresses(addresses)
         try:
@@ -63,6 +66,8 @@ def run_job(run_dir: RunDir, purpose: Purpose) -> int:
     if signal.SIGTERM in signals:
         say("stopped by SIGTERM")
         return 0 if purpose == "serve" else 128 + signal.SIGTERM
+    if _steps_recorded(run_dir) == steps_before:
+        raise RunError("the job neared its time limit with no new step, so it is not requeued; raise slurm.time")
     say("requeueing the job")
     slurm("scontrol", "requeue", os.environ["SLURM_JOB_ID"])
     return 0
@@ -109,15 +114,20 @@ class _Head:
             return False
         finally:
             srun.stdin.close()
-            await srun.wait()
+            await self._await_tasks(srun)
+
+    async def _await_tasks(self, srun: asyncio.subprocess.Process) -> None:
+        timeout_s = _STOPPING_PHASES * self._config.supervisor.stop_timeout_s
+        try:
+            await asyncio.wait_for(srun.wait(), timeout_s)
+        except TimeoutError:
+            say(f"waited {timeout_s:g} s for every node's task to end; leaving the rest to SLURM")
+            srun.kill()
 
     async def _look(self) -> bool:
-        try:
-            reports = self._board.reports()
-        except OSError:  # NFS may fail a read of a file that is being replaced.
-            return False
+        reports = self._board.reports()
         for name, report in reports.items():
-            if report.failure:
+            if report.failure and signal.SIGTERM not in self._signals:
                 raise ProcessFailed(f"on {name}: {report.failure}", report.exit_code)
         if missing := [name for name in self._nodes if name not in reports]:
             if time.monotonic() - self._began > (timeout_s := self._config.supervisor.startup_timeout_s):
@@ -151,6 +161,11 @@ class _Head:
         if late := time.monotonic() > self._requeue_at:
             say("no checkpoint came in time; the steps since the last one will be trained again from the recording")
         return late or self._purpose == "serve" or not self._run_dir.checkpoint_request.exists()
+
+
+def _steps_recorded(run_dir: RunDir) -> tuple[int, int]:
+    ledger = Recording(run_dir).ledger()
+    return ledger.books.step, ledger.checkpoint_step
 
 
 def _clear(run_dir: RunDir) -> None:

@@ -22,6 +22,7 @@ def sbatch_script(config: RunConfig, run_dir: RunDir, purpose: Purpose, *, direc
         *(_directive(name, value) for name, value in _options(config, run_dir, purpose).items()),
         "",
         "set -eo pipefail",
+        "trap '' USR1 # Until the job has its own handler.",
         f"cd {shlex.quote(str(directory))}",
         *config.slurm.setup,
         f"exec {shlex.join(command)}",

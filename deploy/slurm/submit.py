@@ -33,7 +33,7 @@ def submit(config: RunConfig, run_dir: RunDir, purpose: Purpose, *, dry_run: boo
         if run_dir.live.exists():
             stack.enter_context(run_dir.exclusive("launcher"))
         mixture = check_inputs(config, run_dir, purpose)
-        if dry_run and run_dir.recording.exists():
+        if dry_run and (run_dir.recording.exists() or job_log(run_dir).exists()):
             raise RunError(f"a dry run would overwrite the config of the run in {run_dir.path}; choose another --out")
         if not dry_run and (job := queued_job(path)):
             raise RunError(f"job {job} is already in the queue for {run_dir.path}")
@@ -46,9 +46,13 @@ def submit(config: RunConfig, run_dir: RunDir, purpose: Purpose, *, dry_run: boo
         write_atomically(path, script.encode())
         if dry_run:
             _preview(config, run_dir, purpose)
+    deployment = config.inference.deployment
+    if deployment.type == "disaggregated" and deployment.engines_per_node > 1:
+        say("note: under prefill/decode, prefill_engines and decode_engines count, and engines_per_node does not")
     say(f"wrote {path}")
     if not dry_run:
         job = slurm("sbatch", "--parsable", str(path)).strip().partition(";")[0]
+        job_log(run_dir).open("a").close()
         say(f"the job prints its URL and its progress to {job_log(run_dir)}; `rollbus status` shows both too")
         say(job)
 

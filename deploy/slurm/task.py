@@ -35,7 +35,9 @@ async def run_task(run_dir: RunDir, purpose: Purpose, board: Board) -> None:
     report = NodeReport(
         node=replace(here, name=name, address=addresses[name], gpus=here.gpus[: config.slurm.gpus_per_node])
     )
-    stop = _stop_event()
+    if not report.node.gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Not every site hides the GPUs that a job did not ask for.
+    stop = _stop_event(report)
     try:
         with explaining_os_errors(), PortClaims() as ports:
             wait_for_earlier_processes(run_dir, node=name)
@@ -53,7 +55,7 @@ async def run_task(run_dir: RunDir, purpose: Purpose, board: Board) -> None:
     board.post(report)
 
 
-def _stop_event() -> asyncio.Event:
+def _stop_event(report: NodeReport) -> asyncio.Event:
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
 
     def on_input() -> None:
@@ -61,8 +63,13 @@ def _stop_event() -> asyncio.Event:
             loop.remove_reader(0)
             stop.set()
 
+    def on_sigterm() -> None:
+        # The head minds this only if it has had none itself.
+        report.failure, report.exit_code = "its task got SIGTERM", 128 + signal.SIGTERM
+        stop.set()
+
     loop.add_reader(0, on_input)
-    loop.add_signal_handler(signal.SIGTERM, stop.set)
+    loop.add_signal_handler(signal.SIGTERM, on_sigterm)
     loop.add_signal_handler(signal.SIGUSR1, lambda: None)
     return stop
 

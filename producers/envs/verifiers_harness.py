@@ -11,7 +11,7 @@ from verifiers.v1.runtimes import ProgramResult
 __all__ = ["OneCall"]
 
 
-class OneCall(Harness[HarnessConfig]):
+class OneCall(Harness[HarnessConfig]):  # type: ignore[misc]
     APPENDS_SYSTEM_PROMPT = True
     SUPPORTS_RESUME = True
     EXECUTES_CODE = False

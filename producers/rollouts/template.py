@@ -40,7 +40,7 @@ class Template:
         return opening
 
     def encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False)
+        return list(self._tokenizer.encode(text, add_special_tokens=False))
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.backend_tokenizer.decode(tokens, skip_special_tokens=True))

@@ -13,6 +13,6 @@ class SupervisorConfig(Section):
     max_restarts: NonNegativeInt = 8
     """End the run when one process needs more restarts than this within `restart_window_s`."""
     restart_window_s: PositiveFloat = 1800
-    """How long a restart counts against `max_restarts`."""
+    """How long a restart counts against `max_restarts`. It goes on counting until the run has trained a later step."""
     stop_timeout_s: PositiveFloat = 15
     """How long a process may take to exit, when the run has finished or after SIGTERM."""

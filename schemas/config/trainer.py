@@ -32,7 +32,7 @@ class LossConfig(Section):
 class LoraConfig(Section):
     rank: PositiveInt = 16
     """Of each adapter. With this section only the adapters train, and engines get the merged weights."""
-    alpha: PositiveFloat = 32
+    alpha: PositiveInt = 32
     """An adapter's product is scaled by `alpha / rank`."""
     targets: tuple[str, ...] = Field(default=("*.self_attn.*",), min_length=1)
     """Shell-style patterns of the linear layers to adapt. Fused experts and the output head cannot be."""

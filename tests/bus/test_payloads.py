@@ -36,7 +36,7 @@ async def test_each_extent_comes_back_as_it_was_put(joined, size, spill_bytes, e
 
 
 async def test_a_full_stream_spills_to_files_and_says_so_once(make_config, run_dir, caplog):
-    async with connect(make_config(f"bus.max_bytes={1 << 20}").bus) as connection:
+    async with connect(make_config(f"bus.max_bytes={1 << 20}", f"bus.spill_bytes={1 << 20}").bus) as connection:
         store = PayloadStore(await create_streams(connection, "run"), run_dir)
         payloads = [await store.put(BUCKET, [[noise(700_000, seed)]]) for seed in range(3)]
 

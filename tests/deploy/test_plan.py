@@ -72,7 +72,8 @@ def test_several_nodes_need_slurm(tmp_path, shape):
         planned(tmp_path, *(f"inference.deployment.{each}" for each in shape))
 
 
-def test_a_restart_is_forgiven_once_it_leaves_the_window():
+@pytest.mark.parametrize(("advancing", "expected"), [(True, [1, 1, 0, 1, 0, 1]), (False, [1, 1, 0, 0, 0, 0])])
+def test_a_restart_is_forgiven_once_it_leaves_the_window_if_the_run_advances(advancing, expected):
     budget = RestartBudget(SupervisorConfig(max_restarts=2, restart_window_s=100))
 
-    assert [budget.spend(now) for now in (0, 50, 99, 101, 102, 151)] == [True, True, False, True, False, True]
+    assert [budget.spend(now, now * advancing) for now in (0, 50, 99, 101, 102, 151)] == expected
