@@ -88,6 +88,12 @@ class Child:
                         states.add(psutil.Process(thread.id).status())
         return psutil.STATUS_STOPPED not in states and bool(states & {psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP})
 
+    def is_stopped(self) -> bool:
+        with suppress(psutil.Error):
+            root = psutil.Process(self.pid)
+            return any(each.status() == psutil.STATUS_STOPPED for each in [root, *root.children(recursive=True)])
+        return False
+
     def last_lines(self) -> list[str]:
         """The end of what this start of the process has logged."""
         with self._log.open("rb") as log:

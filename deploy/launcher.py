@@ -42,6 +42,7 @@ def launch(config: RunConfig, run_dir: RunDir, purpose: Purpose) -> int:
         if not used:
             stack.enter_context(run_dir.exclusive("launcher"))
         adopt(run_dir, config, identity)
+        release_bus(config, run_dir)
         say(f"run directory: {run_dir.path}")
         if purpose == "train":
             say(disk_estimate(config, run_dir))

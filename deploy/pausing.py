@@ -4,6 +4,7 @@ import asyncio
 
 from bus.connection import connect
 from bus.log import Log
+from bus.recording import Recording
 from bus.streams import find_streams
 from deploy.status import read_status
 from schemas.config.loading import load_config
@@ -35,6 +36,7 @@ async def set_paused(run_dir: RunDir, paused: bool) -> str:
         while await may_wait():
             report = await log.last(EnginesReported.topic)
             engines = report.event.engines if report and isinstance(report.event, EnginesReported) else []
-            if all(engine.paused == paused for engine in engines if engine.label):
+            followed = all(engine.paused == paused for engine in engines if engine.label)
+            if followed and Recording(run_dir).ledger().paused == paused:  # Only then does it outlast the broker.
                 return word
-    return f"{word}, though not every engine has followed yet; `rollbus status` says what the admin waits for"
+    return f"{word}, though an engine or the recorder has not followed yet; `rollbus status` says who waits for what"

@@ -11,6 +11,7 @@ from xxhash import xxh3_64_hexdigest
 from bus.connection import connect
 from bus.recording import Recording
 from bus.streams import delete_streams
+from consumers.archive.configs import keep_outgoing_config
 from producers.envs.api import Environment
 from producers.envs.mixture import Mixture
 from schemas.config.loading import dump_config
@@ -33,6 +34,7 @@ def identify(config: RunConfig, mixture: Mixture, model_fingerprint: str) -> Ide
     return {
         "model.name": f"the weights {model_fingerprint}",
         "seed": str(config.seed),
+        "inference.return_routed_experts": str(config.with_routes).lower(),
         "sampling.temperature": str(config.sampling.temperature),
         **{
             f"env.{name}": f"{_describe_tasks(env, mixture.indices[name])} with a share of {config.env[name].weight / total:.4g}"
@@ -64,6 +66,8 @@ def check_same_model(run_dir: RunDir, model_fingerprint: str) -> None:
 def adopt(run_dir: RunDir, config: RunConfig, identity: Identity) -> None:
     """Make the directory that of a run of `config`. Without an identity, the one that it has stays."""
     _ = run_dir.namespace
+    if run_dir.recording.exists() and run_dir.config.exists():
+        keep_outgoing_config(run_dir, config, Recording(run_dir))
     write_atomically(run_dir.config, dump_config(config).encode())
     if identity:
         write_atomically(run_dir.identity, json.dumps(identity, indent=2).encode())
@@ -71,20 +75,21 @@ def adopt(run_dir: RunDir, config: RunConfig, identity: Identity) -> None:
 
 
 def final_weights(config: RunConfig, run_dir: RunDir) -> Path | None:
-    """The weights of a run that has reached `max_steps` already."""
-    ledger = Recording(run_dir).ledger()
-    if (
-        ledger.finished_step < last_step(config.max_steps, run_dir)
-        or ledger.wanted is None
-        or ledger.wanted.path is None
-    ):
+    """The weights of a run that has reached `max_steps` already. Raises `RunError` for one that passed it unfinished."""
+    ledger, last = Recording(run_dir).ledger(), last_step(config.max_steps, run_dir)
+    if ledger.finished_step < last and ledger.wanted and ledger.wanted.step > last:
+        raise RunError(f"the run has published step {ledger.wanted.step} already, so max_steps must be at least that")
+    if ledger.finished_step < last or ledger.wanted is None or ledger.wanted.path is None:
         return None
     weights = run_dir.inside(ledger.wanted.path)
     return weights if weights.is_dir() else None
 
 
 def release_bus(config: RunConfig, run_dir: RunDir) -> None:
-    """A finished run's streams would hold their room on a shared server for ever. The recording has all of it."""
+    """Delete the run's streams on a server that is not its own.
+
+    After a run they would hold their room for ever. Before one, a refill is what checks that no payload was lost.
+    """
 
     async def delete() -> None:
         async with connect(config.bus) as connection:

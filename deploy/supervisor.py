@@ -154,8 +154,13 @@ class Supervisor:
         """Wait until the process is healthy or has ended. Past the deadline, say what it lacks."""
         timeout_s = self._config.startup_timeout_s
         deadline = time.monotonic() + timeout_s
+        look_at = time.monotonic() + self._config.silence_timeout_s
         while await child.wait(_STARTING_POLL_S) is None:
             fault = await self._prober.check(spec.probe)
+            if time.monotonic() > look_at:
+                look_at += self._config.silence_timeout_s
+                if child.is_stopped():  # It is not slow but frozen, which the watch over its health deals with.
+                    break
             if fault is None or _has_given_up(spec, fault) or (member and member.is_over):
                 break
             if time.monotonic() > deadline:

@@ -1,8 +1,7 @@
 """A recording's surviving history, indexed by group and by step."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 
 from bus.payloads import PayloadFiles
 from bus.recording import Record, Recording
+from consumers.archive.configs import config_of
 from schemas.config.loading import load_config
 from schemas.config.run import RunConfig
 from schemas.errors import RunError
@@ -46,6 +46,7 @@ def read_records(run_dir: RunDir) -> Iterator[Record]:
 class History:
     def __init__(self, run_dir: RunDir) -> None:
         self.run_dir = run_dir
+        self.config_path = run_dir.config
         self.files = PayloadFiles(run_dir)
         self.records = list(read_records(run_dir))
         self.model: ModelAnnounced | None = None
@@ -71,9 +72,14 @@ class History:
                 case StepTrained():
                     self.metrics[event.step] = event.metrics
 
-    @cached_property
+    @property
     def config(self) -> RunConfig:
-        return load_config(self.run_dir.config)
+        return load_config(self.config_path)
+
+    def use_config_of(self, steps: range, warn: Callable[[str], None]) -> None:
+        self.config_path = config_of(self.run_dir, steps[-1])
+        if (earlier := config_of(self.run_dir, steps[0])) != self.config_path:
+            warn(f"step {steps[0]} was trained with {earlier.name}, and all steps now get {self.config_path.name}")
 
     def step(self, number: int) -> StepCommitted:
         if number not in self.steps:

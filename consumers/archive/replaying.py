@@ -35,13 +35,14 @@ def choose_steps(history: History, first: int | None, last: int | None, max_step
     if not history.steps:
         raise RunError(f"the recording in {history.run_dir.path} has no step yet")
     last = min(history.step(last).step if last else max(history.steps), max_steps)
-    gone = [
-        step for step in history.steps if step <= last and not all(map(history.has_payload, history.groups_of(step)))
-    ]
-    floor = max([min(history.steps) - 1, *gone])
+    gone = [min(history.steps) - 1]
+    gone += [step for step in history.steps if not all(map(history.has_payload, history.groups_of(step)))]
+    floor = max(step for step in gone if step <= last)
     starts = sorted(step + 1 for step in {0, *_checkpoints(history)} if floor <= step < last)
     if not starts:
-        later = min((step + 1 for step in _checkpoints(history) if floor <= step < max(history.steps)), default=None)
+        later = min(
+            (step + 1 for step in _checkpoints(history) if max(gone) <= step < max(history.steps)), default=None
+        )
         reach = f"the earliest step that it can reach is {later}" if later else "it can reach no step"
         raise RunError(f"a replay cannot reach step {last}, whose checkpoint or payloads are gone; {reach}")
     if first and first > last:
@@ -84,6 +85,8 @@ def prepare_replay(history: History, config: RunConfig, steps: range, out: Path,
 
 
 def _refuse_settled(recorded: RunConfig, config: RunConfig) -> None:
+    if config.with_routes != recorded.with_routes:
+        raise ConfigError("a replay has the routes that were recorded, or none; set trainer.replay_routes alone")
     before, after = (each.model_dump(include=_SETTLED) for each in (recorded, config))  # type: ignore[arg-type]
     for section in before:
         for key in before[section].keys() | after[section].keys():
@@ -107,6 +110,7 @@ def _bring_payloads(history: History, steps: range, to: RunDir, bring: Callable[
 
 
 def _events(history: History, config: RunConfig, steps: range) -> Iterator[Event]:
+    rescored = config.packer.advantage != history.config.packer.advantage
     unopened = deque(sorted(taken.group for step in steps for taken in history.step(step).taken))
     for step in steps:
         manifest, groups = history.step(step), []
@@ -114,12 +118,10 @@ def _events(history: History, config: RunConfig, steps: range) -> Iterator[Event
             groups.append(unopened.popleft())
         yield GroupsOpened(worker="", groups=groups)
         yield from history.groups_of(step)
-        yield replace(manifest, drops=[], taken=_advantages(history, config, manifest))
+        yield replace(manifest, drops=[], taken=_advantages(history, config, manifest) if rescored else manifest.taken)
 
 
 def _advantages(history: History, config: RunConfig, manifest: StepCommitted) -> list[Taken]:
-    if config.packer.advantage == history.config.packer.advantage:
-        return manifest.taken
     advantage, taken = load_advantage(config.packer.advantage), []
     for group in history.groups_of(manifest.step):
         if isinstance(verdict := score(group, advantage), Drop):

@@ -18,7 +18,7 @@ from consumers.recorder.trimming import Retention, trim
 from schemas.config.loading import dump_config
 from schemas.config.run import RunConfig
 from schemas.errors import PayloadError
-from schemas.events import BatchesBuilt, CheckpointSaved, GroupFinished, RunFinished
+from schemas.events import BatchesBuilt, CheckpointSaved, GroupFinished, PauseSet, RunFinished
 from schemas.payload import Payload
 from schemas.run_dir import RunDir, sync, write_atomically
 
@@ -88,10 +88,11 @@ class _Recorder:
         for entry in batch:
             service.ledger.apply(entry.sequence, entry.subject, entry.event)
             self._retention.note(entry.event)
-        if any(isinstance(entry.event, CheckpointSaved | RunFinished) for entry in batch):
+        if any(isinstance(entry.event, CheckpointSaved | RunFinished | PauseSet) for entry in batch):
             await asyncio.to_thread(self._append_durably, records)
             await trim(service, self._retention)
-            service.run_dir.checkpoint_request.unlink(missing_ok=True)
+            if any(isinstance(entry.event, CheckpointSaved) for entry in new):
+                service.run_dir.checkpoint_request.unlink(missing_ok=True)
         elif records:
             self._writer.append(records)
 

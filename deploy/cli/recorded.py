@@ -71,12 +71,11 @@ def replay(directory: Path, out: Path, first: int | None, last: int | None, over
     from schemas.config.loading import load_config
 
     history = _open(directory)
-    config = load_config(history.run_dir.config, overrides)
-    if not any(override.startswith("bus.") for override in overrides):  # The run's server may be long gone.
-        config = config.model_copy(update={"bus": type(config.bus)(spill_bytes=config.bus.spill_bytes)})
-    if not any(override.startswith("monitor.") for override in overrides):
-        config = config.model_copy(update={"monitor": type(config.monitor)()})
-    steps = choose_steps(history, first, last, config.max_steps)
+    steps = choose_steps(history, first, last, load_config(history.run_dir.config, overrides).max_steps)
+    history.use_config_of(steps, _warn)
+    # The run's server may be long gone, and its dashboards are not for a replay to write to.
+    fresh = [f"bus={{spill_bytes={history.config.bus.spill_bytes}}}", "monitor={}"]
+    config = load_config(history.config_path, [*fresh, *overrides])
     preflight(config, history.run_dir, "replay")
     click.echo(
         f"replaying steps {steps[0]} to {steps[-1]}" + ", from the earliest within reach" * (not first and steps[0] > 1)
@@ -141,6 +140,7 @@ def export(directory: Path, step: int | None, routes: bool, bundle: bool, out: P
     history = _open(directory)
     if bundle and step and out:
         steps = choose_steps(history, step, step, history.config.max_steps)
+        history.use_config_of(steps, _warn)
         with explaining_os_errors("write the bundle"):
             prepare_replay(history, history.config, steps, out, portable=True)
         click.echo(f"wrote steps {steps[0]} to {steps[-1]} to {out}")

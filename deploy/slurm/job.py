@@ -48,6 +48,7 @@ def run_job(run_dir: RunDir, purpose: Purpose) -> int:
             say(finished_already(weights))
             return 0
         adopt(run_dir, config, identity)
+        release_bus(config, run_dir)
         say(f"job {os.environ['SLURM_JOB_ID']} on {', '.join(addresses)}; run directory: {run_dir.path}")
         if purpose == "train":
             say(disk_estimate(config, run_dir))

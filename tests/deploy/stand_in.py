@@ -95,6 +95,8 @@ def serve():
 
 
 signal.signal(signal.SIGTERM, signal.SIG_IGN if fault() == "deaf" else on_sigterm)
+if fault_once("freeze"):
+    os.kill(os.getpid(), signal.SIGSTOP)
 if fault() == "daemon":
     leave_a_daemon()
 if fault() == "crash":

@@ -203,3 +203,10 @@ def test_a_data_parallel_group_is_replaced_whole_and_its_neighbour_is_not(launch
 
     run.wait_until(lambda: run.output.count("; restart") == 2 and len(run.processes) == 5, "the new group")
     assert list(map(alive, before)) == [False, False, True, True]
+
+
+def test_a_process_that_freezes_before_it_is_ready_is_replaced(launch):
+    run = launch("supervisor.silence_timeout_s=2", faults={"packer-0": "freeze"}).wait_until_up()
+
+    run.wait_until(lambda: "packer-0 was killed" in run.output, "its replacement")
+    run.finish()

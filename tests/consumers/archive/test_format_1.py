@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from consumers.archive.history import History
+from schemas.config.loading import load_config
 from schemas.run_dir import RunDir
 from tests.deploy.launching import assert_whole, read_metrics, rollbus
 
@@ -81,6 +82,9 @@ def test_it_resumes(recording, launch):
 
     assert run.wait() == 0, run.output
     assert assert_whole(run, 5)["trained"] == 20
+    # The schedule of its first four steps was that of four steps.
+    rollbus("export", recording, "--bundle", "--step", 4, "--out", recording.with_name("bundle"))
+    assert load_config(recording.with_name("bundle") / "config.toml").max_steps == 4
 
 
 def test_a_replay_names_the_earliest_step_within_reach_and_refuses_what_would_change_nothing(recording, tmp_path):
