@@ -61,6 +61,10 @@ class AdminClient:
         """One of the calls of vLLM's weight transfer."""
         await self._call("POST", path, json=body)
 
+    async def abandon_transfer(self) -> None:
+        """If the engine is in the middle of one, it reports itself unhealthy from now on."""
+        await self._call("POST", "/rollbus/abandon_transfer", timeout=_LOOK_TIMEOUT_S)
+
     async def _field(self, path: str, name: str) -> object:
         response = await self._call("GET", path, timeout=_LOOK_TIMEOUT_S)
         try:

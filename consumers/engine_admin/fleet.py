@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from consumers.engine_admin.transfer import Transfer
 from router.admin import AdminClient, EngineStatus, PauseMode
-from schemas.errors import EngineError, RunError
+from schemas.errors import KNOWN_VLLM, EngineError, RunError
 from schemas.events import EngineState, label_step
 
 logger = logging.getLogger("rollbus.engine_admin")
@@ -39,6 +39,12 @@ class _Engine:
     paused_s: float = 0
     read: Weights | None = None
     """What this admin last had it load from a directory."""
+    paused_at: float | None = None
+    """When it was paused for an update that is not over."""
+
+    def note_update(self) -> None:
+        if self.paused_at is not None:
+            self.paused_s, self.paused_at, self.logged_problem = round(time.monotonic() - self.paused_at, 4), None, None
 
     @property
     def label(self) -> str | None:
@@ -79,7 +85,6 @@ class Fleet:
             self._ours.add(weights.label)
         stale = [engine for engine in self._engines if weights and engine.status and engine.label != weights.label]
         transfer = await self._prepare(stale, weights) if weights else None
-        began = time.monotonic()
         to_pause = [engine for engine in self._engines if engine in stale or (paused and not engine.paused)]
         await self._in_turn(
             to_pause, "prefill", lambda engine: self._pause(engine, paused, clear_cache=engine in stale)
@@ -93,9 +98,9 @@ class Fleet:
         if weights and not paused:
             # An engine that failed above has no status, so it is never resumed.
             await self._in_turn([engine for engine in self._engines if engine.paused], "decode", self._resume)
-        for engine in stale:
-            if engine.status:  # One that keeps failing must not make a new report at every pass.
-                engine.paused_s, engine.logged_problem = round(time.monotonic() - began, 4), None
+        for engine in self._engines:
+            if weights and engine.label == weights.label and engine.paused_at is not None:
+                engine.note_update()
 
     async def _prepare(self, stale: list[_Engine], weights: Weights) -> Transfer | None:
         """The transfer, ready to send, if all engines move together from one label. Otherwise they read the directory.
@@ -108,7 +113,10 @@ class Fleet:
             return None
         held = [self._sent] if transfer.is_open else [engine.read for engine in self._engines]
         previous = held[0] if all(each and each.label == label and not each.is_base for each in held) else None
-        follows = previous is not None and label_step(previous.label) < label_step(weights.label)
+        # An engine takes no patch of a step that it has had, though a lost broker can bring one again.
+        follows = previous and all(
+            label_step(each) < label_step(weights.label) for each in self._ours - {weights.label}
+        )
         if (
             self._from_directory
             or label not in self._ours
@@ -117,6 +125,8 @@ class Fleet:
         ):
             await transfer.close()
             return None
+        if transfer.meets_paused and not transfer.is_open:
+            await self._in_turn(stale, "prefill", lambda engine: self._pause(engine, False, clear_cache=True))
         try:
             await transfer.prepare(weights.source, label_step(weights.label), previous.source if previous else "")
         except EngineError as error:
@@ -128,6 +138,7 @@ class Fleet:
         try:
             await transfer.send()
         except EngineError as error:
+            await self._each(self._engines, lambda engine: engine.client.abandon_transfer())
             for engine in self._engines:
                 engine.status, engine.problem = None, str(error)
             self._note_failed_transfer(error)
@@ -138,17 +149,23 @@ class Fleet:
     def _note_failed_transfer(self, error: EngineError) -> None:
         self._failed_transfers += 1
         if self._failed_transfers >= _FAILED_TRANSFERS:
-            raise RunError(f"{_FAILED_TRANSFERS} weight transfers in a row have failed. The last: {error}")
+            raise RunError(
+                f"{_FAILED_TRANSFERS} weight transfers in a row have failed. The last: {error}. {KNOWN_VLLM}"
+            )
         logger.error("%s; the engines will read these weights from their directory", error)
         self._from_directory = True
 
     async def _look(self, engine: _Engine) -> None:
         try:
             engine.status, engine.problem = await engine.client.status(), None
+            if not engine.paused:  # It has restarted, or the pause never reached it.
+                engine.paused_at = None
         except EngineError as error:
             engine.status, engine.problem = None, str(error)
 
     async def _pause(self, engine: _Engine, freeze: bool, *, clear_cache: bool) -> None:
+        if clear_cache and engine.paused_at is None:
+            engine.paused_at = time.monotonic()
         # Requests that are already frozen would never drain.
         await engine.client.pause("keep" if freeze or engine.paused else self._pause_mode, clear_cache=clear_cache)
         engine.status = EngineStatus(engine.label or _FRESH, paused=True)
@@ -166,6 +183,7 @@ class Fleet:
     async def _resume(self, engine: _Engine) -> None:
         await engine.client.resume()
         engine.status = EngineStatus(engine.label or _FRESH, paused=False)
+        engine.note_update()
 
     async def _in_turn(self, engines: list[_Engine], first: str, call: Callable[[_Engine], Awaitable[None]]) -> None:
         """Engines in the role `first`, then the rest.

@@ -132,7 +132,9 @@ def main() -> None:
                 getattr(backend, command.pop("do"))(**command)
         except Exception as error:
             traceback.print_exc()
-            admin.tell(error=f"{type(error).__name__}: {error}", lacking=isinstance(error, ImportError))
+            admin.tell(
+                error=f"{type(error).__name__}: {error}", lacking=isinstance(error, ImportError | AttributeError)
+            )
             break
         admin.tell()
     os._exit(0)  # A failed broadcast leaves a thread that would keep the process.

@@ -27,6 +27,8 @@ class Transfer:
     def __init__(self, config: InferenceConfig, clients: Sequence[AdminClient], patches: Path) -> None:
         self.needs_a_base = config.weight_transfer == "sparse_disk"
         """Whether a session can begin only when every engine has loaded its present weights from their directory."""
+        self.meets_paused = config.weight_transfer == "nccl" and config.parallel.data > 1
+        """A rank that waits in the handshake would hold up the collectives of a group that is serving."""
         self._config = config
         self._clients = clients
         self._patches = patches

@@ -22,6 +22,9 @@ _OWN_KEYS = {
     "data_parallel_size": "inference.parallel.data",
     "enable_return_routed_experts": "inference.return_routed_experts",
     "weight_transfer_config": "inference.weight_transfer",
+    "data_parallel_rank": "inference.parallel.data",
+    "pipeline_parallel_size": None,
+    "enable_prefix_caching": None,
     "logprobs_mode": None,
     "enable_scale_out": None,
     "api_key": None,
@@ -44,6 +47,10 @@ class Rank:
 
 def vllm_arguments(config: RunConfig, rank: Rank, model_directory: str, model: Settings) -> list[str]:
     inference, theirs = config.inference, users_arguments(config, rank.role)
+    if inference.parallel.data > 1 and not expert_count(model):
+        raise ConfigError(
+            "inference.parallel.data is for MoE models; a dense one's engines work apart, so leave it at 1"
+        )
     ours: dict[str, Any] = {
         "model": model_directory,
         "served_model_name": config.model.name,
@@ -63,7 +70,10 @@ def vllm_arguments(config: RunConfig, rank: Rank, model_directory: str, model: S
         **_routes(config, model, theirs),
     }
     if rank.role != "both":
-        ours["kv_transfer_config"] = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
+        ours["kv_transfer_config"] = {
+            "kv_connector": "NixlConnector",
+            "kv_role": "kv_producer" if rank.role == "prefill" else "kv_consumer",
+        }
     if inference.weight_transfer != "filesystem":
         ours["weight_transfer_config"] = {"backend": inference.weight_transfer}
     words = [word for name, value in _merged(ours, theirs).items() for word in _spell(name, value)]

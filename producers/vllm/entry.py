@@ -14,15 +14,20 @@ _EXIT_REFUSED = 2
 def main() -> None:
     try:
         runpy.run_module(_SERVER, run_name="__main__")
-        return
     except SystemExit as ending:
-        if ending.code != _EXIT_REFUSED:  # argparse's, which has said why.
-            raise
-    except (ImportError, ValueError, NotImplementedError) as error:
+        if ending.code == _EXIT_REFUSED:  # argparse's, which has said why.
+            _explain()
+        raise
+    except Exception as error:
         traceback.print_exception(error, limit=-1)
+        _explain()
+        # A worker's failure comes as a RuntimeError, whether another try would help or not.
+        sys.exit(_EXIT_REFUSED if isinstance(error, ImportError | ValueError | NotImplementedError) else 1)
+
+
+def _explain() -> None:
     found = ", ".join(f"{name} {version(name)}" for name in packages_distributions().get("vllm", ())) or "no vLLM"
-    print(f"{sys.executable} has {found}, and refused to start for the reason above. {KNOWN_VLLM}", file=sys.stderr)
-    sys.exit(_EXIT_REFUSED)
+    print(f"{sys.executable} has {found}, which stopped for the reason above. {KNOWN_VLLM}", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -69,6 +69,10 @@ class EngineMiddleware:
             self._gate.require_sound()
         if scope["method"] == "POST" and path == _GENERATE:
             await relay_routes(self._app, scope, await read_body(scope, receive, MAX_BODY_BYTES), receive, send)
+        elif scope["method"] == "POST" and path == "/rollbus/abandon_transfer":
+            self._gate.abandon_transfer()
+            await send({"type": "http.response.start", "status": 200, "headers": [(b"content-length", b"0")]})
+            await send({"type": "http.response.body", "body": b""})
         elif scope["method"] == "POST" and path in WATCHED_PATHS:
             await self._watch(scope, await read_body(scope, receive, MAX_BODY_BYTES), send)
         else:

@@ -55,10 +55,14 @@ class WeightGate:
         if self._gated and self._label is None:
             raise HttpError(503, "The engine is waiting for the run's weights.")
 
+    def abandon_transfer(self) -> None:
+        """One that has begun leaves the model half way through a reload, or waiting in a broadcast."""
+        self._load_failed |= self._mid_transfer
+
     def admit(self, call: AdminCall) -> None:
         """Refuse a call after which tokens would carry the label of other weights than those that sampled them."""
-        # Whoever began the transfer has gone, and left the model half way through a reload.
-        self._load_failed |= self._mid_transfer and call.loads and call.path in (_START, _RPC)
+        if call.loads and call.path in (_START, _RPC):  # Whoever began a transfer has gone.
+            self.abandon_transfer()
         self.require_sound()
         if self._mid_transfer and call.path in (_RESUME, _LABEL):
             raise HttpError(409, "A weight transfer has started and not finished.")

@@ -24,7 +24,7 @@ class MockEngine:
     @asynccontextmanager
     async def serve(self):
         app = web.Application()
-        app.router.add_route("*", "/{path}", self._handle)
+        app.router.add_route("*", "/{path:.*}", self._handle)
         async with TestServer(app, host="127.0.0.1") as server:
             self.address = EngineAddress(self.name, f"http://127.0.0.1:{server.port}", self.role)
             yield self

@@ -56,10 +56,10 @@ def last_body(engine, path):
     return next(body for asked, _, body, _ in reversed(engine.requests) if asked == path)
 
 
-async def test_nccl_meets_once_outside_the_pause_and_a_restarted_engine_loads_from_disk_and_rejoins(start):
+async def test_nccl_meets_once_and_a_restarted_engine_loads_from_disk_and_rejoins(start):
     engines, update = await start("nccl", count=4, parallel={"tensor": 2, "data": 2})
 
-    assert await update(2) == [[SHUTDOWN, INIT, *SENT]] * 4
+    assert await update(2) == [["pause", SHUTDOWN, INIT, *SENT]] * 4
     assert [last_body(each, INIT)["init_info"]["rank_offset"] for each in engines] == [1, 1, 5, 5]
     assert last_body(engines[0], INIT)["init_info"]["world_size"] == 9
     assert await update(3) == [SENT] * 4
@@ -67,7 +67,7 @@ async def test_nccl_meets_once_outside_the_pause_and_a_restarted_engine_loads_fr
 
     engines[1].restart()
     assert await update(3) == [[], FROM_DISK, [], []]
-    assert await update(4) == [[SHUTDOWN, INIT, *SENT]] * 4
+    assert await update(4) == [["pause", SHUTDOWN, INIT, *SENT]] * 4
     assert {(each.label, each.paused) for each in engines} == {("4-0000abcd", False)}
 
 
@@ -87,6 +87,8 @@ async def test_a_delta_holds_what_changed_and_after_a_restart_all_take_a_new_bas
     assert await update(4) == [FROM_DISK, []]
     assert await update(5) == [FROM_DISK] * 2
     assert await update(6) == [[INIT, *SENT]] * 2
+    for step in 3, 4:  # After a lost broker.
+        assert await update(step) == [FROM_DISK] * 2
 
 
 async def test_a_failed_broadcast_resumes_nobody_and_is_not_repeated(start, caplog):
@@ -96,6 +98,7 @@ async def test_a_failed_broadcast_resumes_nobody_and_is_not_repeated(start, capl
     await update(2)
 
     assert [(each.label, each.paused) for each in engines] == [("1-0000abcd", True)] * 2
+    assert engines[0].calls[-1] == ("engine-0", "rollbus/abandon_transfer")
     assert "engine-1" in caplog.text
     assert await update(2) == [FROM_DISK] * 2
 

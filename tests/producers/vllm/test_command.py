@@ -48,7 +48,7 @@ def test_a_roles_own_settings_go_over_the_common_ones_and_tables_merge():
 
 
 def test_a_dense_model_is_not_asked_for_routes():
-    assert "enable-return-routed-experts" not in arguments(model={"num_hidden_layers": 2})
+    assert "enable-return-routed-experts" not in arguments("parallel.data=1", model={"num_hidden_layers": 2})
 
 
 @pytest.mark.parametrize(

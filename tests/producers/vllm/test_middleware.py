@@ -284,11 +284,14 @@ def test_the_middleware_imports_only_what_vllms_environment_has():
     assert packages - sys.stdlib_module_names <= {"producers", "schemas", "numpy", "pybase64"}
 
 
-async def test_an_abandoned_transfer_is_mended_only_by_a_restart():
+@pytest.mark.parametrize("path", [START, "/collective_rpc", "/rollbus/abandon_transfer"])
+async def test_an_abandoned_transfer_is_mended_only_by_a_restart(path):
     engine = Guarded(answering())
-    await engine.admin(START)
+    assert (await engine.admin("/rollbus/abandon_transfer"), await engine.admin(START)) == (200, 200)
 
-    assert (await engine.reload("anywhere"), await engine.health()) == (503, 503)
+    await engine.admin(path, method="reload_weights")
+
+    assert await engine.health() == 503
 
 
 async def test_a_load_that_hangs_makes_the_engine_unhealthy(monkeypatch):
