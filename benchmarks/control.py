@@ -62,7 +62,9 @@ def main(count: int, on_bus: bool) -> None:
         probe.start()
         rig.callback(probe.kill)
         while probe.is_alive():
-            path.step()
+            for _ in range(3):
+                path.transfer()
+            path.clear()
 
 
 if __name__ == "__main__":

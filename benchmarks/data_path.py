@@ -68,7 +68,13 @@ def _lines(name: str, results: dict[str, Figures | None]) -> str:
     packer = (
         f"planned in {ours['planning_seconds']:.3f} s; the packer peaked at {ours['packer_peak_bytes'] / 1e6:.0f} MB"
     )
-    return "\n".join([*lines, f"  {stored}; {packer}"])
+    return "\n".join(
+        [
+            *lines,
+            f"  {stored}; {packer}",
+            f"  syncing and deleting it at a checkpoint: {ours['checkpoint_cpu_seconds']:.3f} CPU s more",
+        ]
+    )
 
 
 @click.command(help=__doc__)

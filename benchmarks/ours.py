@@ -49,11 +49,8 @@ class DataPath:
 
     def step(self) -> Figures:
         stored, meter = self.rig.stored_bytes(), Meter()
-        arriving = [self._threads.submit(next, steps) for steps in self._steps]
-        self._worker.call(_publish(self._worker.service, self._samples, self._done))
-        steps: list[Step] = [future.result() for future in arriving]
+        steps = self.transfer()
         meter.arrived()
-        self._done += 1
         while Recording(self.rig.run_dir).ledger().books.step < self._done:
             time.sleep(0.05)
         figures, stored = meter.figures(), self.rig.stored_bytes() - stored
@@ -61,11 +58,19 @@ class DataPath:
         figures["stored_bytes_per_token"] = stored / sum(len(sample.tokens) for sample in self._samples)
         figures["stored_over_raw"] = stored / raw_bytes(self._samples)
         figures |= plan_figures(_check(steps, self._samples))
-        self._clear()
-        return figures
+        meter = Meter()
+        self.clear()
+        meter.arrived()
+        return figures | {"checkpoint_cpu_seconds": meter.figures()["cpu_seconds"]}
 
-    def _clear(self) -> None:
-        """A checkpoint lets the recorder delete the step, so that every repeat starts alike."""
+    def transfer(self) -> list[Step]:
+        arriving = [self._threads.submit(next, steps) for steps in self._steps]
+        self._worker.call(_publish(self._worker.service, self._samples, self._done))
+        self._done += 1
+        return [future.result() for future in arriving]
+
+    def clear(self) -> None:
+        """At a checkpoint the recorder syncs the step to disk, and here deletes it, so that every repeat starts alike."""
         request = self.rig.run_dir.checkpoint_request
         request.touch()
         self._sessions[0].save_checkpoint(self._done, lambda _: None)

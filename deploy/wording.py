@@ -1,6 +1,7 @@
 """A run's state as plain lines of text."""
 
 import json
+import sys
 from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
@@ -20,7 +21,8 @@ _METRICS = (
 
 def printable(text: str) -> str:
     """Text from logs, models and users, with whatever a terminal would act on spelt out."""
-    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
+    safe = "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
+    return safe.encode(encoding := sys.stdout.encoding or "utf-8", "backslashreplace").decode(encoding)
 
 
 def duration(seconds: float) -> str:

@@ -35,6 +35,8 @@ class Learner:
         self._packing = prove_model(model, replay=trainer.replay_routes)
         self._head = Head(model, temperature=config.sampling.temperature, entropy_grad=trainer.loss.entropy_bonus > 0)
         ranks.reshard(model)
+        if model.device.type == "cuda" and "flash" not in str(model.config._attn_implementation):
+            log.warning("without a flash trainer.attention, attention costs the square of packer.max_tokens")
         self.optimizer = Optimizer(model, trainer)
 
     def train_on(self, step: Step) -> dict[str, float]:

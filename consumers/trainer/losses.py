@@ -15,6 +15,8 @@ from torch import Tensor
 from schemas.config.trainer import LossConfig
 from schemas.user_code import load_callable
 
+_MAX_RATIO = 3
+
 
 @dataclass(frozen=True)
 class ScoredTokens:
@@ -40,7 +42,7 @@ Loss = Callable[[ScoredTokens, LossConfig], Tensor]
 
 def grpo(tokens: ScoredTokens, config: LossConfig) -> Tensor:
     """`-min(r A, clip(r) A)`. Clipping alone leaves `r` unbounded where `A` is negative; `max_ratio` closes that side."""
-    return _clipped(_ratio(tokens.log_ratio, config), tokens.advantages, config)
+    return _clipped(_ratio(tokens.log_ratio, config), tokens.advantages, _bounds(config, 0.2, 0.2))
 
 
 def truncated_is(tokens: ScoredTokens, config: LossConfig) -> Tensor:
@@ -50,7 +52,7 @@ def truncated_is(tokens: ScoredTokens, config: LossConfig) -> Tensor:
 
 def masked_is(tokens: ScoredTokens, config: LossConfig) -> Tensor:
     """The policy gradient, weighted by `r`, of the tokens whose `r` is within a factor of `max_ratio` of 1."""
-    within = tokens.log_ratio.abs() <= math.log(config.max_ratio)
+    within = tokens.log_ratio.abs() <= math.log(config.max_ratio or _MAX_RATIO)
     return _weighted(_ratio(tokens.log_ratio, config) * within, tokens)
 
 
@@ -59,18 +61,18 @@ def gspo(tokens: ScoredTokens, config: LossConfig) -> Tensor:
     _, sample, lengths = tokens.samples.unique_consecutive(return_inverse=True, return_counts=True)
     means = torch.zeros_like(lengths, dtype=torch.float32).index_add(0, sample, tokens.log_ratio) / lengths
     share: Tensor = tokens.mean_length / lengths[sample]
-    return _clipped(_ratio(means, config)[sample], tokens.advantages, config) * share
+    return _clipped(_ratio(means, config)[sample], tokens.advantages, _bounds(config, 3e-4, 4e-4)) * share
 
 
 def cispo(tokens: ScoredTokens, config: LossConfig) -> Tensor:
     """The policy gradient, weighted by `clip(r)`, so that every token keeps a gradient."""
-    return _weighted(tokens.log_ratio.detach().exp().clamp(1 - config.clip_low, 1 + config.clip_high), tokens)
+    return _weighted(tokens.log_ratio.detach().exp().clamp(*_bounds(config, 1, 2)), tokens)
 
 
 def dppo(tokens: ScoredTokens, config: LossConfig) -> Tensor:
-    """`-r A`, but for tokens that it would push further than `max_divergence` in binary total variation."""
+    """The policy gradient, weighted by `r`, but for tokens that it would push further than `max_divergence` in binary total variation."""
     moved = (tokens.logprobs.exp() - tokens.sampler_logprobs.exp()) * tokens.advantages.sign()
-    return -_ratio(tokens.log_ratio, config) * tokens.advantages * (moved <= config.max_divergence)
+    return _weighted(_ratio(tokens.log_ratio, config, 20) * (moved <= config.max_divergence), tokens)
 
 
 def load_loss(name: str) -> Loss:
@@ -84,13 +86,18 @@ def mismatch_kl(tokens: ScoredTokens) -> Tensor:
     return torch.expm1(log_ratio) - log_ratio
 
 
-def _ratio(log_ratio: Tensor, config: LossConfig) -> Tensor:
+def _ratio(log_ratio: Tensor, config: LossConfig, max_ratio: float = _MAX_RATIO) -> Tensor:
     """Bounded before `exp`, whose overflow would turn a zero gradient into NaN."""
-    return log_ratio.clamp(max=math.log(config.max_ratio)).exp()
+    return log_ratio.clamp(max=math.log(config.max_ratio or max_ratio)).exp()
 
 
-def _clipped(ratio: Tensor, advantages: Tensor, config: LossConfig) -> Tensor:
-    return -torch.minimum(ratio * advantages, ratio.clamp(1 - config.clip_low, 1 + config.clip_high) * advantages)
+def _bounds(config: LossConfig, low: float, high: float) -> tuple[float, float]:
+    """`low` and `high` are the loss's own defaults."""
+    return 1 - (config.clip_low or low), 1 + (config.clip_high or high)
+
+
+def _clipped(ratio: Tensor, advantages: Tensor, bounds: tuple[float, float]) -> Tensor:
+    return -torch.minimum(ratio * advantages, ratio.clamp(*bounds) * advantages)
 
 
 def _weighted(weights: Tensor, tokens: ScoredTokens) -> Tensor:

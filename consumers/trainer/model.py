@@ -11,7 +11,14 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils.logging import disable_progress_bar
 
@@ -62,7 +69,7 @@ def load_tokenizer(config: ModelConfig) -> PreTrainedTokenizerBase:
 def _reading(config: ModelConfig) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, ImportError, SafetensorError) as error:
+    except (OSError, ValueError, KeyError, ImportError, SafetensorError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise ModelError(f"cannot load the model {config.name}: {cause}") from None
 
@@ -86,8 +93,9 @@ def _placement(config: RunConfig, source: str) -> dict[str, Any]:
         raise ConfigError(
             f"trainer.expert_parallel = {trainer.expert_parallel} does not divide the model's {experts} experts"
         )
-    # Only so are the ranks' gradients added up in float32.
-    mixed = config.model.dtype == "bfloat16"
+    # Only so are the ranks' gradients added up in float32. But it also rounds what a family keeps in float32.
+    family = MODEL_FOR_CAUSAL_LM_MAPPING[type(AutoConfig.from_pretrained(source))]
+    mixed = config.model.dtype == "bfloat16" and not getattr(family, "_keep_in_fp32_modules_strict", None)
     sharding = {"fsdp_size": ranks.count(), "ep_size": trainer.expert_parallel, "fsdp_mixed_precision": mixed}
     return {"distributed_config": sharding}
 

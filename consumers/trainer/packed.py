@@ -176,6 +176,9 @@ def _one_row_layout(model: Any) -> Packing | None:
     # Only the hidden states are split by sample, so a mixer must read no other per-token input.
     if any("position" in name for mixer in mixers for name in inspect.signature(type(mixer).forward).parameters):
         return None
+    # Ranks have different numbers of samples, so a mixer must hold nothing that FSDP gathers by itself.
+    if any(hasattr(module, "reshard") for mixer in mixers for module in mixer.children()):
+        return None
     return Packing.SPLIT_MIXERS if mixers else Packing.ONE_ROW
 
 

@@ -5,7 +5,9 @@ import logging
 import math
 import shutil
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
 from types import TracebackType
@@ -94,18 +96,21 @@ class TrainerSession:
 
     def steps(self) -> "Iterator[Step]":
         """Each step after `start_step`. The next one is read while this one trains."""
+        numbers = range(self.start_step + 1, self.last_step + 1)
+        reads = deque(self._link.start(self._read(number)) for number in numbers[:1])
+        for number in numbers:
+            yield self._next_step(number, reads)  # No name holds it here, so its memory goes with the caller's.
+
+    def _next_step(self, number: int, reads: "deque[Future[tuple[BatchesBuilt, list[GatheredBatch]]]]") -> "Step":
         from consumers.trainer.batches import MicroBatch, Step
 
-        numbers = range(self.start_step + 1, self.last_step + 1)
-        ahead = self._link.start(self._read(numbers[0])) if numbers else None
-        for number in numbers:
-            assert ahead is not None
-            self._step_began = time.monotonic()
-            with self._pulse.waiting_for(f"a packer to build step {number}"):
-                built, batches = self._link.result(ahead)
-            self._step_metrics = {**built.metrics, "data_wait_s": time.monotonic() - self._step_began}
-            ahead = self._link.start(self._read(number + 1)) if number < numbers[-1] else None
-            yield Step(number, built.loss_tokens, built.rollouts, [MicroBatch.from_arrays(batch) for batch in batches])
+        self._step_began = time.monotonic()
+        with self._pulse.waiting_for(f"a packer to build step {number}"):
+            built, batches = self._link.result(reads.pop())
+        self._step_metrics = {**built.metrics, "data_wait_s": time.monotonic() - self._step_began}
+        if number < self.last_step:
+            reads.append(self._link.start(self._read(number + 1)))
+        return Step(number, built.loss_tokens, built.rollouts, [MicroBatch.from_arrays(batch) for batch in batches])
 
     def report(self, step: "Step", metrics: Mapping[str, float | None]) -> None:
         """Record that `step` is trained. Rank 0's `metrics` join the packer's in `metrics.jsonl` and the log."""

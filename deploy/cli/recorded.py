@@ -181,7 +181,7 @@ def _print(lines: Iterable[str]) -> None:
     from deploy.wording import printable
 
     for line in lines:
-        click.echo(line if line.isprintable() else printable(line))
+        click.echo(line if line.isascii() and line.isprintable() else printable(line))
 
 
 def _warn(message: str) -> None:

@@ -67,7 +67,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _delimited(path: Path, text: str, column: str) -> Rows:
     if "\0" in text:
-        raise ConfigError(f"{path}, line 1: not UTF-8; save the file as UTF-8")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise ConfigError(f"{path}, line {line}: a NUL character, as in a file that is not UTF-8; save it as UTF-8")
     csv.field_size_limit(1 << 30)
     skipped, delimiter, header = _find_header(path, text, column)
     names = [name.strip() for name in header]

@@ -20,7 +20,7 @@ MAX_ROLLOUTS_PER_STEP = 32768
 
 
 class ModelConfig(Section):
-    name: str
+    name: Annotated[str, Field(min_length=1)]
     """A Hugging Face model's name or directory. `rollbus:tiny-moe` is the demo's model, which starts from random weights."""
     dtype: Literal["float32", "bfloat16"] = "bfloat16"
     """The precision that engines and the trainer compute in, and of published weights."""

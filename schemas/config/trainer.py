@@ -15,12 +15,12 @@ LOSSES = ("grpo", "truncated_is", "masked_is", "gspo", "cispo", "dppo")
 class LossConfig(Section):
     type: CodeName = "grpo"
     """`grpo`, `truncated_is`, `masked_is`, `gspo`, `cispo`, `dppo`, or your own `loss(tokens, config)`."""
-    clip_low: Annotated[float, Field(gt=0, le=1)] = 0.2
-    """For `grpo`, `gspo` and `cispo`: the ratio to the sampler's probability is clipped at 1 minus this."""
-    clip_high: PositiveFloat = 0.2
-    """And at 1 plus this."""
-    max_ratio: Annotated[float, Field(gt=1)] = 3
-    """Where `truncated_is` cuts the ratio off. Beyond it `grpo`, `gspo`, `dppo` and `masked_is` give no gradient, nor does the last below its inverse."""
+    clip_low: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The ratio to the sampler's probability is clipped at 1 minus this. Unset: 0.2 for `grpo`, 3e-4 for `gspo`, and 1 for `cispo`."""
+    clip_high: PositiveFloat | None = None
+    """And at 1 plus this. Unset: 0.2 for `grpo`, 4e-4 for `gspo`, and 2 for `cispo`."""
+    max_ratio: Annotated[float, Field(gt=1)] | None = None
+    """Where `truncated_is` and `dppo` cut the ratio off. Beyond it `grpo`, `gspo` and `masked_is` give no gradient, nor does the last below its inverse. Unset: 20 for `dppo`, else 3."""
     max_divergence: Annotated[float, Field(gt=0, le=1)] = 0.2
     """For `dppo`: a token's probability is not pushed further once it is this far from the sampler's."""
     args: dict[str, Any] = Field(default_factory=dict)

@@ -19,6 +19,7 @@ CASES = {
     "experts": {"expert_parallel": 2, "activation_checkpointing": True},
     "tied": {"name": "tied", "loss": {"type": "gspo"}},
     "lora": {"lora": {"rank": 2}, "expert_parallel": 2},
+    "bfloat16 with float32 routers": {"name": "deepseek", "dtype": "bfloat16"},
     "bfloat16": {"dtype": "bfloat16", "expert_parallel": 2, "train_only": ["*.mlp.*"]},
 }
 

@@ -28,7 +28,7 @@ def by_hand(name, ratio, advantage):
         moving_away = (advantage > 0 and ratio > 1) or (advantage < 0 and ratio < 1)
         if moving_away and abs(ratio * SAMPLER - SAMPLER) > 0.01:
             return 0, 0
-        return -min(ratio, 4) * advantage, -ratio * advantage * (ratio <= 4)
+        name = "truncated_is"
     weight = {
         "truncated_is": min(ratio, 4),
         "masked_is": ratio * (0.25 <= ratio <= 4),
@@ -54,6 +54,17 @@ def test_each_loss_and_its_gradient_match_a_calculation_by_cases(name, advantage
     values, slopes = zip(*(by_hand(name, ratio, advantage) for ratio in RATIOS), strict=True)
     assert losses.tolist() == pytest.approx(values, rel=1e-5)
     assert tokens.logprobs.grad.tolist() == pytest.approx(slopes, rel=1e-5)
+
+
+def test_dppo_lets_a_rare_token_grow_tenfold_where_grpo_does_not():
+    logprobs = torch.tensor([math.log(1e-3)], requires_grad=True)
+    tokens = ScoredTokens(logprobs, torch.tensor([math.log(1e-4)]), torch.ones(1), torch.zeros(1, dtype=int), 1)
+
+    slopes = [
+        torch.autograd.grad(load_loss(name)(tokens, LossConfig()), logprobs)[0].item() for name in ("dppo", "grpo")
+    ]
+
+    assert slopes == pytest.approx([-10, 0], rel=1e-5)
 
 
 def test_gspo_is_the_mean_over_samples_of_their_clipped_geometric_mean_ratios():

@@ -12,12 +12,15 @@ from transformers import AutoModelForCausalLM
 from router.ports import PortClaims
 from tests.consumers.trainer import sharded
 from tests.consumers.trainer.training import write_model
+from tests.tiny_models import tiny_model
 
 
 @pytest.fixture(scope="module")
 def directory(tmp_path_factory):
     directory = tmp_path_factory.mktemp("ranks")
     write_model(directory / "tied", "granitemoe", tie_word_embeddings=True, logits_scaling=3.0)
+    write_model(directory / "deepseek", "llama")  # For its tokenizer.
+    tiny_model("deepseek_v3", vocab_size=12, num_hidden_layers=3, n_group=1).save_pretrained(directory / "deepseek")
     for case in sharded.CASES:
         sharded.train(directory, case)
     with PortClaims() as ports:
@@ -35,7 +38,7 @@ def directory(tmp_path_factory):
 
 
 def tolerance(case):
-    return 0.05 if case == "bfloat16" else 1e-5
+    return 0.05 if "bfloat16" in case else 1e-5
 
 
 @pytest.mark.parametrize("case", sharded.CASES)
@@ -56,7 +59,7 @@ def test_two_ranks_export_the_model_that_one_does(directory, case):
     one, two = (AutoModelForCausalLM.from_pretrained(directory / f"{case}-{count}" / "weights") for count in (1, 2))
 
     torch.testing.assert_close(two.state_dict(), one.state_dict(), rtol=0, atol=10 * tolerance(case))
-    assert case == "tied" or len(list((directory / f"{case}-2" / "weights").glob("model-*"))) > 1
+    assert "name" in sharded.CASES[case] or len(list((directory / f"{case}-2" / "weights").glob("model-*"))) > 1
 
 
 @pytest.mark.parametrize("case", sharded.CASES)
