@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
+from time import monotonic
 from typing import NamedTuple
 
 import msgspec
@@ -14,7 +15,7 @@ from nats.js.errors import APIError, NoStreamResponseError, NotFoundError
 from xxhash import xxh3_64_intdigest
 
 from bus.streams import LogReplaced, Streams
-from schemas.errors import RunError
+from schemas.errors import BusError, RunError
 from schemas.events import MAX_EVENT_BYTES, Event, SetAside, decode_event, encode_event
 
 _CONFLICT = {10071, 10164}
@@ -53,12 +54,21 @@ class Log:
 
         None means that the subject has moved on, possibly by an earlier try of this very call. Read the log to learn.
         """
-        try:
-            return await self._publish(event, {"Nats-Expected-Last-Subject-Sequence": str(sequence)})
-        except APIError as error:
-            if error.err_code in _CONFLICT:
-                return None
-            raise
+        deadline = monotonic() + self._connection.config.timeout_s
+        while True:
+            try:
+                return await self._publish(event, {"Nats-Expected-Last-Subject-Sequence": str(sequence)})
+            except APIError as error:
+                if error.err_code not in _CONFLICT:
+                    raise
+                # The server also reports a conflict when it fails to read the last entry, or has one in flight.
+                if await self.end(event.subject) > sequence:
+                    return None
+                refusal = f"{self._connection.name} refused an entry after {sequence}, the last on {event.subject}"
+                if monotonic() > deadline:
+                    raise BusError(f"{refusal}: {error.description}") from None
+                logger.warning("%s (%s); trying again", refusal, error.description)
+            await asyncio.sleep(0.2)
 
     async def last(self, subject: str) -> Entry | None:
         """The last valid event on `subject`, so that a malformed message hides nothing."""

@@ -9,7 +9,6 @@ import os
 import struct
 import zlib
 from collections.abc import Container, Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -17,9 +16,9 @@ import msgspec
 from xxhash import xxh3_64_intdigest
 
 from bus.ledger import Ledger
-from schemas.errors import RecordingError, RunError
+from schemas.errors import RecordingError
 from schemas.events import Event
-from schemas.run_dir import RunDir, sync, write_atomically
+from schemas.run_dir import RunDir, sync, write_atomically, writing
 
 MAGIC = b"rollbus recording\n"
 FORMAT = 1
@@ -120,15 +119,6 @@ class SegmentWriter:
                 file.write(b"".join(map(_frame, records)))
             if durably:
                 sync(self.path)
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Report a full or failing disk in one line."""
-    try:
-        yield
-    except OSError as error:
-        raise RunError(f"cannot write to {path}: {error.strerror}") from None
 
 
 def read_header(path: Path) -> Header:

@@ -18,7 +18,8 @@ from bus.log import Entry, Log
 from bus.payloads import PayloadStore
 from bus.streams import Streams, find_streams
 from schemas.config.run import RunConfig
-from schemas.errors import ConfigError, RunError
+from schemas.errors import BusError, ConfigError, RunError
+from schemas.events import Event
 from schemas.live import Heartbeat, clear_heartbeat, write_heartbeat
 from schemas.replay import last_step
 from schemas.run_dir import RunDir
@@ -132,6 +133,14 @@ class Service:
 
     async def reach(self, sequence: int) -> None:
         await self.until(lambda: self.ledger.sequence >= sequence)
+
+    async def propose(self, event: Event) -> None:
+        """Append `event` unless its subject has an entry that the ledger lacks. Won or lost, the ledger then says so."""
+        chain = self.ledger.last.get(event.subject, 0)
+        end = await self.log.publish_after(event, chain) or await self.log.end(event.subject)
+        await self.until(lambda: self.ledger.sequence >= end, f"the broker to deliver entry {end}")
+        if self.ledger.last.get(event.subject, 0) == chain:
+            raise BusError(f"the broker skipped entry {end} of the log, which has to be read afresh")
 
     async def follow(self, subject: str) -> None:
         async with aclosing(self.log.follow(subject)) as batches:

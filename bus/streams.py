@@ -57,7 +57,9 @@ class Streams:
     async def purge(self, stream: str, subject: str, *, before: int | None = None) -> None:
         if before is not None and before <= 1:
             return  # The server may take such a bound for none at all.
-        js, full = self.connection.js, f"{self.prefix}.{subject}"
+        # Server 2.9.10 moves every reader whose filter covers the purged subject on to that subject's first entry, past
+        # the entries of other subjects. With a wildcard for its first token it matches the same, and no filter covers it.
+        js, full = self.connection.js, f"*.{self.prefix.partition('.')[2]}.{subject}"
         await self.connection.call("trim the broker's store", lambda: js.purge_stream(stream, seq=before, subject=full))
 
 

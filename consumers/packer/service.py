@@ -68,11 +68,8 @@ class _Packer:
         new = [group for number, group in ledger.finished.items() if number not in self._verdicts]
         for group in new:
             self._verdicts[group.group] = await self._judge(group)
-        chain = ledger.last.get(StepCommitted.topic, 0)
         if decision := decide(ledger, self._verdicts, self._config):
-            # Won or lost, the log says what was decided.
-            await service.log.publish_after(decision, chain)
-            await service.until(lambda: ledger.last.get(StepCommitted.topic, 0) > chain)
+            await service.propose(decision)
         else:
             what = f"workers to finish the groups of step {ledger.books.step + 1}"
             await service.until(lambda: ledger.sequence > seen, what)

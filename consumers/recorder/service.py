@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from bus.connection import Connection, connect
 from bus.log import Entry, Log
 from bus.payloads import PayloadFiles
-from bus.recording import Record, Recording, SegmentWriter, writing
+from bus.recording import Record, Recording, SegmentWriter
 from bus.service import Pulse, Service, background
 from bus.streams import Streams, create_streams, find_streams
 from consumers.recorder.refill import plan_refill
@@ -20,7 +20,7 @@ from schemas.config.run import RunConfig
 from schemas.errors import PayloadError
 from schemas.events import BatchesBuilt, CheckpointSaved, GroupFinished, PauseSet, RunFinished
 from schemas.payload import Payload
-from schemas.run_dir import RunDir, sync, write_atomically
+from schemas.run_dir import RunDir, sync, write_atomically, writing
 
 logger = logging.getLogger("rollbus.recorder")
 _COPYING_BYTES = 64 << 20

@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Self
@@ -35,7 +35,7 @@ from schemas.events import (
 )
 from schemas.replay import last_step
 from schemas.routed_experts import MoeLayout
-from schemas.run_dir import RunDir, move_into_place, sync, write_atomically
+from schemas.run_dir import RunDir, move_into_place, sync, write_atomically, writing
 
 if TYPE_CHECKING:
     from consumers.trainer.batches import Step
@@ -134,7 +134,7 @@ class TrainerSession:
         }
         # JSON has no NaN.
         line = {key: value if value is not None and math.isfinite(value) else None for key, value in values.items()}
-        with _writing(self.run_dir.metrics), self.run_dir.metrics.open("ab") as file:
+        with writing(self.run_dir.metrics), self.run_dir.metrics.open("ab") as file:
             file.write(msgspec.json.encode(line) + b"\n")
         self._publish(StepTrained(step=step.number, metrics=line))
 
@@ -197,7 +197,7 @@ class TrainerSession:
         if self.run_dir.metrics.exists():
             # Only what follows the checkpoint can be torn, as the file is synced before each one.
             lines = self.run_dir.metrics.read_bytes().splitlines(keepends=True)
-            with _writing(self.run_dir.metrics):
+            with writing(self.run_dir.metrics):
                 write_atomically(
                     self.run_dir.metrics, *(line for line in lines if 0 < _step_of(line) <= self.start_step)
                 )
@@ -208,7 +208,7 @@ class TrainerSession:
         return built, await gather_batches(service.payloads, built.payload)
 
     def _save(self, save: Save, draft: Path, final: Path, *, durably: bool) -> None:
-        with _writing(draft):
+        with writing(draft):
             draft.mkdir(parents=True, exist_ok=True)
             save(draft)
             if self._rank != 0:
@@ -260,11 +260,3 @@ def _step_of(line: bytes) -> int:
         return msgspec.json.decode(line, type=_Line).step
     except msgspec.DecodeError:
         return 0
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RunError(f"cannot write {path}: {error.strerror or error}") from error

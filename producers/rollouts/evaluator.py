@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from bus.recording import writing
 from bus.service import Service, background, name_option, serve
 from producers.envs.api import DropGroup
 from producers.envs.mixture import Assignment
@@ -20,7 +19,7 @@ from schemas.config.options import service_command
 from schemas.config.run import RunConfig
 from schemas.errors import ConfigError
 from schemas.events import Evaluated
-from schemas.run_dir import RunDir, sync, write_atomically
+from schemas.run_dir import RunDir, sync, write_atomically, writing
 
 
 @dataclass

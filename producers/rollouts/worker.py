@@ -10,7 +10,7 @@ from producers.envs.api import DropGroup
 from producers.rollouts.groups import GroupPlayer
 from producers.rollouts.pacing import groups_to_open
 from producers.rollouts.starting import ready_player
-from schemas.events import GroupDropped, GroupFinished, GroupsOpened
+from schemas.events import GroupDropped, GroupFinished, GroupsOpened, StepCommitted
 
 
 async def work(service: Service) -> None:
@@ -39,11 +39,8 @@ class _Worker:
 
     async def _open(self, groups: list[int]) -> list[int]:
         """Those that this worker won. The log says so, also when the answer to the publish was lost."""
-        ledger = self._ledger
-        chain = ledger.last.get(GroupsOpened.topic, 0)
-        await self._service.log.publish_after(GroupsOpened(worker=self._id, groups=groups), chain)
-        await self._service.until(lambda: ledger.last.get(GroupsOpened.topic, 0) > chain)
-        return [group for group in groups if ledger.running.get(group) == self._id]
+        await self._service.propose(GroupsOpened(worker=self._id, groups=groups))
+        return [group for group in groups if self._ledger.running.get(group) == self._id]
 
     async def _next_groups(self) -> list[int]:
         service, presence = self._service, self._presence
@@ -75,7 +72,12 @@ class _Worker:
 
     def _stop_if_settled(self, entry: Entry) -> None:
         """A group's first result ends it, whether this worker's or, after a freeze, another's."""
-        if isinstance(entry.event, GroupFinished | GroupDropped) and (
-            task := self._playing.pop(entry.event.group, None)
-        ):
-            task.cancel()
+        match entry.event:
+            case GroupFinished(group=group) | GroupDropped(group=group):
+                ended = self._playing.keys() & {group}
+            case StepCommitted():  # A worker that was behind by a checkpoint finds their results trimmed away.
+                ended = self._playing.keys() - self._ledger.running.keys()
+            case _:
+                return
+        for group in ended:
+            self._playing.pop(group).cancel()

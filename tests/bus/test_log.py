@@ -3,6 +3,7 @@ import shutil
 from contextlib import aclosing
 
 import pytest
+from nats.js.errors import APIError
 
 from bus.connection import connect
 from bus.log import EventTooLarge, Log
@@ -136,3 +137,32 @@ async def test_a_purge_keeps_everything_from_its_bound_on(streams, before):
     await streams.purge(streams.log, "log.trained", before=before)
 
     assert [entry.sequence for entry in await read_log(Log(streams))] == list(range(max(before, 1), 4))
+
+
+async def test_a_refusal_with_no_rival_behind_it_is_tried_again(streams, monkeypatch):
+    log, js = Log(streams), streams.connection.js
+    first = await log.publish(opened(0))
+
+    async def refuse_once(*_, **__):
+        monkeypatch.undo()
+        raise APIError(code=400, err_code=10071, description="wrong last sequence: 0")
+
+    monkeypatch.setattr(js, "publish", refuse_once)
+
+    assert await log.publish_after(opened(1), first) == first + 1
+
+
+@pytest.mark.parametrize("purged", ["checkpoint", "batches.>"])
+async def test_trimming_one_subject_takes_nothing_from_a_follower_that_is_behind_on_another(streams, purged):
+    log, events = Log(streams), [*map(trained, range(1100)), checkpoint(2)]
+    await publish(log, [checkpoint(1), *events])
+
+    async with aclosing(log.follow()) as batches:
+        read = await take(batches, 1)
+        await streams.purge(streams.log, f"log.{purged}", before=2)
+        await log.publish(opened(0))
+        while read[-1] != opened(0):
+            read += await take(batches, 1)
+
+    assert read == [checkpoint(1), *events, opened(0)]
+    assert len(await read_log(log)) == len(read) - (purged == "checkpoint")

@@ -5,9 +5,9 @@ import pytest
 from bus.log import Log
 from bus.presence import Presence
 from bus.service import Pulse, WaitNotices, background, join
-from schemas.errors import ConfigError, RunError
+from schemas.errors import BusError, ConfigError, RunError
 from schemas.live import read_heartbeats
-from tests.bus.histories import publish, publish_raw, random_history, summary
+from tests.bus.histories import opened, publish, publish_raw, random_history, summary
 from tests.waiting import eventually
 
 
@@ -72,3 +72,12 @@ async def test_a_worker_counts_until_it_falls_silent(streams):
         await eventually(lambda: not me.is_alive("other"))
 
         assert (me.workers, me.is_alive("me"), me.is_alive("")) == (1, True, False)
+
+
+async def test_a_service_that_was_never_given_an_entry_stops_and_does_not_wait_for_it(streams, joined):
+    await publish(Log(streams), [opened(0)])
+    async with joined() as service:
+        del service.ledger.last[opened(0).subject]
+
+        with pytest.raises(BusError, match="skipped entry 1"):
+            await service.propose(opened(1))
