@@ -12,11 +12,12 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from deploy.wording import detail_lines, evaluation_lines, printable, step_line
+from deploy.wording import detail_lines, engine_lines, evaluation_lines, groups_line, printable, step_line
 from schemas.live import Progress
 
 _STEP_LINE_EVERY_S = 3
 _FIRST_WAIT_LINE_AFTER_S = 10
+_LONGEST_SILENCE_S = 900
 
 
 class Display(Protocol):
@@ -67,28 +68,38 @@ class PlainLines:
     """A line for each step, or every few seconds when steps are faster. A stall is explained, ever less often."""
 
     def __init__(self) -> None:
-        self._step = 0
+        self._step = self._step_shown = 0
         self._evaluation: object = {}
+        self._reasons: set[str] = set()
         self._step_shown_at = time.monotonic() - _STEP_LINE_EVERY_S
         self._stalled_since = time.monotonic()
-        self._patience_s = _FIRST_WAIT_LINE_AFTER_S
+        self._patience_s: float = _FIRST_WAIT_LINE_AFTER_S
 
     def say(self, line: str) -> None:
         say(line)
 
     def show(self, progress: Progress | None, waits: list[str]) -> None:
         now = time.monotonic()
-        if progress and progress.evaluation != self._evaluation and progress.step < progress.max_steps:
-            self._evaluation = progress.evaluation
-            say("\n".join(evaluation_lines(progress)))
+        if progress and progress.step < progress.max_steps:  # The closing lines have the last step.
+            self._show_news(progress, now)
         if progress and progress.step != self._step:
-            if now - self._step_shown_at >= _STEP_LINE_EVERY_S and progress.step < progress.max_steps:
-                say(step_line(progress))
-                self._step, self._step_shown_at = progress.step, now
-            self._stalled_since = now
+            # A stall is what takes longer than the last step did.
+            self._patience_s = min(max(2 * (now - self._stalled_since), _FIRST_WAIT_LINE_AFTER_S), _LONGEST_SILENCE_S)
+            self._step, self._stalled_since = progress.step, now
         elif now - self._stalled_since >= self._patience_s:
             if progress and progress.paused:
                 say(step_line(progress))
             elif waits:
-                say("; ".join(waits))
-            self._patience_s *= 2
+                say("; ".join([*waits, *engine_lines(progress)] if progress else waits))
+            self._patience_s += min(self._patience_s, _LONGEST_SILENCE_S)
+
+    def _show_news(self, progress: Progress, now: float) -> None:
+        if progress.evaluation != self._evaluation:
+            self._evaluation = progress.evaluation
+            say("\n".join(evaluation_lines(progress)))
+        if progress.dropped.keys() - self._reasons:
+            self._reasons.update(progress.dropped)
+            say(groups_line(progress))
+        if progress.step != self._step_shown and now - self._step_shown_at >= _STEP_LINE_EVERY_S:
+            say(step_line(progress))
+            self._step_shown, self._step_shown_at = progress.step, now

@@ -10,6 +10,7 @@ from deploy.status import Status
 from schemas.live import Progress
 from schemas.replay import ReplayPlan, read_replay
 from schemas.run_dir import RunDir
+from schemas.text import spell_out_controls
 
 _METRICS = (
     ("reward", "reward_mean", ".3f"),
@@ -21,7 +22,7 @@ _METRICS = (
 
 def printable(text: str) -> str:
     """Text from logs, models and users, with whatever a terminal would act on spelt out."""
-    safe = "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
+    safe = spell_out_controls(text)
     return safe.encode(encoding := sys.stdout.encoding or "utf-8", "backslashreplace").decode(encoding)
 
 
@@ -44,8 +45,12 @@ def step_line(progress: Progress) -> str:
 
 
 def detail_lines(progress: Progress) -> Iterator[str]:
-    yield _groups_line(progress)
+    yield groups_line(progress)
     yield from evaluation_lines(progress)
+    yield from engine_lines(progress)
+
+
+def engine_lines(progress: Progress) -> Iterator[str]:
     serving: dict[str | None, list[str]] = {}
     for engine in progress.engines:
         serving.setdefault(engine.label, []).append(engine.name)
@@ -82,7 +87,7 @@ def closing_lines(run_dir: RunDir, progress: Progress | None, seconds: float) ->
     replay = read_replay(run_dir)
     if progress:
         yield step_line(progress)
-        yield from _comparison(run_dir, replay) if replay else [_groups_line(progress), *evaluation_lines(progress)]
+        yield from _comparison(run_dir, replay) if replay else [groups_line(progress), *evaluation_lines(progress)]
     yield f"finished in {duration(seconds)}"
     yield f"run directory: {run_dir.path}"
     labels = {engine.label for engine in progress.engines} if progress else set()
@@ -105,7 +110,7 @@ def _comparison(run_dir: RunDir, replay: ReplayPlan) -> Iterator[str]:
             yield f"{name} of {len(gaps)} steps {found}"
 
 
-def _groups_line(progress: Progress) -> str:
+def groups_line(progress: Progress) -> str:
     reasons = ", ".join(f"{reason} {count}" for reason, count in sorted(progress.dropped.items()))
     line = f"groups: {progress.opened} opened, {progress.pending} pending, {sum(progress.dropped.values())} dropped"
     return f"{line} ({reasons})" if reasons else line

@@ -12,6 +12,7 @@ from consumers.archive import charts
 from consumers.archive.history import History
 from consumers.archive.views import Decode, Json, find_decoder, rollout_views, timeline
 from schemas.events import GroupFinished
+from schemas.text import spell_out_controls
 
 _RECENT_STEPS = 5
 _ROLLOUTS_SHOWN = 4
@@ -141,8 +142,7 @@ def _extremes(history: History, groups: list[GroupFinished], decode: Decode | No
 
 
 def _shorten(value: object) -> str:
-    """Control and bidirectional characters are spelt out, so that text cannot pass for other text."""
     text, half = str(value), _CHARACTERS_SHOWN // 2
     if len(text) > _CHARACTERS_SHOWN:
         text = f"{text[:half]} [{len(text) - 2 * half} more characters] {text[-half:]}"
-    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
+    return spell_out_controls(text)

@@ -61,7 +61,11 @@ class Prometheus:
         self._server, _ = start_http_server(config.port, config.host, registry)
 
     def write(self, step: int, metrics: Mapping[str, float]) -> None:
-        for key, value in {**metrics, "step": step}.items():
+        is_evaluation = any(key.startswith("eval/") for key in metrics)
+        for name, gauge in self._gauges.items():
+            if is_evaluation and name.startswith("rollbus_eval_failed_"):  # A clean evaluation does not name these.
+                gauge.clear()
+        for key, value in {**metrics, "eval_step" if is_evaluation else "step": step}.items():
             family, *label = key.split("/", 2)
             name = re.sub(r"[^A-Za-z0-9]", "_", "_".join(["rollbus", family, *label[1:]]))
             if name not in self._gauges:

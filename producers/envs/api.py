@@ -23,6 +23,8 @@ class Reply:
     text: str
     finish_reason: str
     """`stop`, or `length` if it ran out of tokens."""
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
 
 
 class Chat(Protocol):

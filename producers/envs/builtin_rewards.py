@@ -1,6 +1,7 @@
 """The rewards that a config can name without a file."""
 
 import re
+from decimal import Decimal
 from typing import Any
 
 from producers.envs.api import Task
@@ -45,5 +46,5 @@ def check(name: str, args: dict[str, Any], *, key: str) -> bool:
 
 
 def _as_text(answer: object) -> str:
-    """A table's tools turn a column of whole numbers into floats."""
-    return str(int(answer) if isinstance(answer, float) and answer.is_integer() else answer).strip()
+    """A table's tools turn a column of whole numbers into floats, and Python prints small ones with an exponent."""
+    return format(Decimal(repr(answer)).normalize(), "f") if isinstance(answer, float) else str(answer).strip()

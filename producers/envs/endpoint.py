@@ -15,7 +15,7 @@ from typing import Any, Self
 
 from aiohttp import web
 
-from producers.envs.api import Chat, ConversationTooLong, DropGroup, Message
+from producers.envs.api import Chat, ConversationTooLong, DropGroup, Message, Reply
 
 Json = dict[str, Any]
 MAX_BODY_BYTES = 64 << 20
@@ -93,7 +93,7 @@ class ChatEndpoint:
         message = (
             _from_reply(reply.text, rollout) if body.get("tools") else {"role": "assistant", "content": reply.text}
         )
-        return _answer(body, message, "tool_calls" if "tool_calls" in message else reply.finish_reason)
+        return _answer(body, message, reply)
 
 
 def _for_template(message: Json, rollout: _Rollout) -> Message:
@@ -122,13 +122,19 @@ def _from_reply(text: str, rollout: _Rollout) -> Json:
     return {"role": "assistant", "content": _TOOL_CALL.sub("", text).strip() or None, "tool_calls": calls}
 
 
-def _answer(body: Json, message: Json, finish_reason: str) -> web.Response:
+def _answer(body: Json, message: Json, reply: Reply) -> web.Response:
     """A stream has the whole reply in one chunk."""
     common = {
         "id": f"chatcmpl-{secrets.token_hex(8)}",
         "created": int(time.time()),
         "model": body.get("model", "policy"),
+        "usage": {
+            "prompt_tokens": reply.prompt_tokens,
+            "completion_tokens": reply.completion_tokens,
+            "total_tokens": reply.prompt_tokens + reply.completion_tokens,
+        },
     }
+    finish_reason = "tool_calls" if "tool_calls" in message else reply.finish_reason
     choice = {"index": 0, "finish_reason": finish_reason if finish_reason in ("stop", "tool_calls") else "length"}
     if not body.get("stream"):
         return web.json_response({**common, "object": "chat.completion", "choices": [{**choice, "message": message}]})

@@ -78,6 +78,8 @@ def load_mixture(config: RunConfig) -> Mixture:
         if env.holdout
     }
     for name, settings in config.eval.env.items():
+        if settings.holdout or settings.weight != 1:
+            raise ConfigError(f"eval.env.{name} is evaluated whole, so it takes neither holdout nor weight")
         env = load_environment(f"eval.env.{name}", settings, config)
         held_out[name] = HeldOut(env, range(len(env.tasks)))
     return Mixture(envs, {name: env.weight for name, env in config.env.items()}, config.seed, held_out)
@@ -92,13 +94,21 @@ def _not_held_out(envs: dict[str, Environment], held_out: dict[str, HeldOut]) ->
     """A task is left out wherever its prompt is a held-out one, since files repeat themselves and each other."""
     if not held_out:
         return {name: range(len(env.tasks)) for name, env in envs.items()}
-    taken = {repr(part.env.tasks[index].prompt) for part in held_out.values() for index in part.indices}
+    taken = {_question(part.env.tasks[index]) for part in held_out.values() for index in part.indices}
     indices: dict[str, Sequence[int]] = {}
     for name, env in envs.items():
-        indices[name] = [index for index in range(len(env.tasks)) if repr(env.tasks[index].prompt) not in taken]
+        indices[name] = [index for index in range(len(env.tasks)) if _question(env.tasks[index]) not in taken]
         if not indices[name]:
             raise ConfigError(f"every prompt of env.{name} is held out for evaluation, so it has none to train on")
     return indices
+
+
+def _question(task: Task) -> tuple[str, ...]:
+    """The same for text and for a user's message, under any system message."""
+    if isinstance(task.prompt, str):
+        return (task.prompt.strip(),)
+    asked = [message for message in task.prompt if message["role"] != "system"] or task.prompt
+    return tuple(str(message.get("content")).strip() for message in asked)
 
 
 def _turns(weights: dict[str, float]) -> list[tuple[str, int]]:

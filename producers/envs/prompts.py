@@ -1,7 +1,6 @@
 """The single-turn environment: a table of prompts, and a reward."""
 
 from producers.envs import builtin_rewards
-from producers.envs.api import Chat, Task
 from producers.envs.rewards import Reward
 from producers.envs.tasks import read_tasks
 from schemas.config.rollouts import EnvConfig, RolloutsConfig
@@ -12,7 +11,3 @@ class Prompts(Reward):
         needs_answer = builtin_rewards.check(config.reward, config.args, key=key)
         self.tasks = read_tasks(config, key=key, needs_answer=needs_answer)
         super().__init__(config.reward, config.args, limits, key=f"{key}.reward")
-
-    async def rollout(self, task: Task, chat: Chat) -> float:
-        reply = await chat.send(task.prompt)
-        return await self.score(reply.text, task)

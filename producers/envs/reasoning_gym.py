@@ -1,11 +1,15 @@
 """reasoning-gym's generated tasks, by name."""
 
 import json
+import multiprocessing
+import os
 import re
+from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from typing import Any
+from unittest.mock import patch
 
-from producers.envs.api import Chat, Task
+from producers.envs.api import Task
 from producers.envs.rewards import Reward
 from producers.envs.tasks import with_system_prompt
 from schemas.config.rollouts import EnvConfig
@@ -23,19 +27,27 @@ class ReasoningGym(Reward):
         # Its item `i` has the seed `seed + i`, so neighbouring seeds would share nearly all their tasks.
         seed = (2 * config.seed + key.startswith("eval.")) * 10_000_000
         options = {"size": _SIZE, "seed": seed, **settings.args}
-        items = _dataset(str(settings.name), json.dumps(options))
+        items = _generate(str(settings.name), json.dumps(options))
         self.tasks = [
             Task(with_system_prompt(item["question"], settings.system_prompt), item["answer"], item) for item in items
         ]
         super().__init__(f"{__name__}:score", {"name": settings.name, "options": options}, config.rollouts, key=key)
 
-    async def rollout(self, task: Task, chat: Chat) -> float:
-        return await self.score((await chat.send(task.prompt)).text, task)
-
 
 def score(completion: str, task: Task, *, name: str, options: dict[str, Any]) -> float:
     answer = [completion, *re.findall(r"<answer>(.*?)</answer>", completion, re.DOTALL)][-1]
     return float(_dataset(name, json.dumps(options)).score_answer(answer.strip(), task.fields))
+
+
+def _generate(name: str, options: str) -> list[dict[str, Any]]:
+    """Some generators go through sets of strings, whose order differs between processes unless the hash is seeded."""
+    spawn = multiprocessing.get_context("spawn")
+    with patch.dict(os.environ, PYTHONHASHSEED="0"), ProcessPoolExecutor(1, spawn) as process:
+        return process.submit(_items, name, options).result()
+
+
+def _items(name: str, options: str) -> list[dict[str, Any]]:
+    return list(_dataset(name, options))
 
 
 @cache

@@ -9,10 +9,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
 from pebble import ProcessExpired, ProcessPool
 
-from producers.envs.api import DropGroup, Task
+from producers.envs.api import Chat, DropGroup, Task
 from producers.envs.builtin_rewards import REWARDS
 from schemas.config.rollouts import RolloutsConfig
 from schemas.errors import ConfigError
@@ -34,6 +35,7 @@ class Reward:
             map(inspect.iscoroutinefunction, (function, type(function).__call__))
         )
         self._pool: ProcessPool | None = None
+        self._shares: WeakValueDictionary[int, asyncio.Semaphore] = WeakValueDictionary()
 
     async def __aenter__(self) -> Self:
         return self
@@ -43,9 +45,17 @@ class Reward:
             self._pool.stop()  # type: ignore[no-untyped-call]
             await asyncio.to_thread(self._pool.join)
 
+    async def rollout(self, task: Task, chat: Chat) -> float:
+        return await self.score((await chat.send(task.prompt)).text, task)
+
     async def score(self, completion: str, task: Task) -> float:
         """Raises `DropGroup`."""
-        return await (self._call_here if self._in_process else self._call_in_pool)(completion, task)
+        if self._in_process:
+            return await self._call_here(completion, task)
+        # A task on which the reward hangs would fill the pool with its group, so one task gets half of it.
+        share = self._shares.setdefault(id(task), asyncio.Semaphore(max(self._limits.reward_processes // 2, 1)))
+        async with share:
+            return await self._call_in_pool(completion, task)
 
     async def _call_here(self, completion: str, task: Task) -> float:
         try:

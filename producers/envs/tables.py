@@ -74,6 +74,7 @@ def _delimited(path: Path, text: str, column: str) -> Rows:
     names = [name.strip() for name in header]
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise ConfigError(f"{path}, line {skipped}: the column {repeated[0]!r} appears twice")
+    width = max(place for place, name in enumerate(names, start=1) if name)  # A spreadsheet pads its header.
     reader = csv.reader(
         io.StringIO(text.split("\n", skipped)[-1] if text.count("\n") >= skipped else ""),
         delimiter=delimiter,
@@ -88,10 +89,8 @@ def _delimited(path: Path, text: str, column: str) -> Rows:
             return
         except csv.Error as error:
             raise ConfigError(f"{place}: {error}; check its quotes") from None
-        if any(cells[len(names) :]):
-            raise ConfigError(
-                f"{place}: {len(cells)} cells under {len(names)} columns; quote text that holds {delimiter!r}"
-            )
+        if any(cells[width:]):
+            raise ConfigError(f"{place}: {len(cells)} cells under {width} columns; quote text that holds {delimiter!r}")
         if any(cells) and cells != names:  # Joined files repeat their header.
             yield place, {name: cell or None for name, cell in zip(names, cells, strict=False) if name}
 

@@ -1,8 +1,10 @@
 """Tasks from the rows of a file or a dataset."""
 
+import ast
 import json
 import math
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from producers.envs.api import Message, Task
@@ -15,6 +17,8 @@ from schemas.user_code import require_extra
 def read_tasks(config: EnvConfig, *, key: str, needs_answer: bool) -> list[Task]:
     if bool(config.tasks) == bool(config.dataset):
         raise ConfigError(f"{key}.tasks is required: the file of prompts. Or set {key}.dataset, but not both")
+    if config.tasks and (config.subset or config.split != "train"):
+        raise ConfigError(f"{key}: subset and split belong to a dataset, and a file of tasks is read whole")
     rows = read_rows(config.tasks, column=config.prompt_column) if config.tasks else _dataset(config, key)
     return [_task(row, place, config, needs_answer) for place, row in rows]
 
@@ -31,7 +35,12 @@ def _dataset(config: EnvConfig, key: str) -> Rows:
     import datasets
 
     datasets.disable_progress_bars()
-    rows = datasets.load_dataset(config.dataset, config.subset, split=config.split)
+    if Path(str(config.dataset), "dataset_dict.json").exists():  # The two forms that `save_to_disk` writes.
+        rows = datasets.load_from_disk(config.dataset)[config.split]
+    elif Path(str(config.dataset), "state.json").exists():
+        rows = datasets.load_from_disk(config.dataset)
+    else:
+        rows = datasets.load_dataset(config.dataset, config.subset, split=config.split)
     return ((f"{config.dataset}, row {number}", row) for number, row in enumerate(rows, start=1))
 
 
@@ -39,7 +48,10 @@ def _task(row: Any, place: str, config: EnvConfig, needs_answer: bool) -> Task:
     if not isinstance(row, dict):
         raise ConfigError(f"{place}: a task is an object with the column {config.prompt_column!r}, not {row!r:.80}")
     prompt = _read_prompt(_cell(row, config.prompt_column, place, "prompt_column"), place)
-    answer = _cell(row, config.answer_column, place, "answer_column" if needs_answer else None)
+    required = needs_answer or config.answer_column != "answer"
+    answer = _cell(row, config.answer_column, place, "answer_column" if required else None)
+    if needs_answer and (isinstance(answer, bool | list | dict) or not str(answer).strip()):
+        raise ConfigError(f"{place}: {config.reward} needs text or a number as the answer, not {answer!r:.80}")
     return Task(with_system_prompt(prompt, config.system_prompt), answer, row)
 
 
@@ -56,13 +68,24 @@ def _cell(row: dict[str, Any], column: str, place: str, required_by: str | None)
 
 
 def _read_prompt(prompt: Any, place: str) -> str | list[Message]:
-    if isinstance(prompt, str) and prompt.lstrip().startswith("["):  # A table's cell holds messages as JSON.
-        with suppress(ValueError, RecursionError):
-            prompt = parsed if _are_messages(parsed := json.loads(prompt)) else prompt
-    if (isinstance(prompt, str) and prompt.strip()) or _are_messages(prompt):
-        read: str | list[Message] = prompt
-        return read
-    raise ConfigError(f"{place}: a prompt is text, or a list of messages with role and content, not {prompt!r:.80}")
+    if isinstance(prompt, str) and prompt.lstrip().startswith("["):
+        prompt = _messages_in_cell(prompt) or prompt
+    if isinstance(prompt, str) and prompt.strip():
+        return prompt
+    if _are_messages(prompt) and all(isinstance(each["content"], str) or each.get("tool_calls") for each in prompt):
+        return list(prompt)
+    raise ConfigError(
+        f"{place}: a prompt is text, or a list of messages with role and text content, not {prompt!r:.80}"
+    )
+
+
+def _messages_in_cell(cell: str) -> Any:
+    """As JSON, or as pandas writes a list."""
+    for parse in json.loads, ast.literal_eval:
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            if _are_messages(parsed := parse(cell.strip())):
+                return parsed
+    return None
 
 
 def _are_messages(value: Any) -> bool:

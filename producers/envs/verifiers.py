@@ -19,6 +19,8 @@ from schemas.errors import ConfigError
 
 _HARNESS = "rollbus_chat"
 _KEY_VARIABLE = "ROLLBUS_ENDPOINT_KEY"
+_NO_SERVICE = "base-url-not-set:"
+"""In the place of the hosted service, which is the default of every judge, even of one that no config shows."""
 _ENDLESS_TASKS = 10_000
 """What is taken of a taskset that never ends."""
 
@@ -27,18 +29,22 @@ class Verifiers:
     def __init__(self, name: str, settings: dict[str, Any], *, key: str) -> None:
         sys.modules[_HARNESS] = verifiers_harness  # verifiers finds a harness by a top-level module's name.
         os.environ.setdefault(_KEY_VARIABLE, "none")  # Else it would send the user's key for its hosted service.
+        os.environ.setdefault("PRIME_INFERENCE_URL", _NO_SERVICE)
         if name.endswith(".py"):
             sys.path.append(str(Path(name).parent))
             name = Path(name).stem
         config = loaders.resolve_env_config(_kept_local(name, settings))
-        if PRIME_INFERENCE_HOST in config.model_dump_json() and PRIME_INFERENCE_HOST not in repr(settings):
+        resolved = config.model_dump_json()
+        if _NO_SERVICE in resolved or (PRIME_INFERENCE_HOST in resolved and PRIME_INFERENCE_HOST not in repr(settings)):
             raise ConfigError(
                 f"{key}: a judge or an agent of {name} would call {PRIME_INFERENCE_HOST}; set its base_url in args"
             )
         self._env = loaders.load_environment(config)
         taskset = self._env.taskset
         theirs = taskset if taskset.bounded else taskset.take(_ENDLESS_TASKS)
-        self.tasks = [Task(task.data.model_dump_json(exclude={"idx"}), fields={"task": task}) for task in theirs]
+        self.tasks = [
+            Task(task.data.model_dump_json(exclude={"idx", "id", "name"}), fields={"task": task}) for task in theirs
+        ]
         self._endpoint = ChatEndpoint()
         self._stack = AsyncExitStack()
 

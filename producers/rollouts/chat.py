@@ -31,11 +31,12 @@ class RecordingChat:
         self._busy = True
         try:
             text, prompt = self._prompt(messages, tools)
-            reply = self._template.decode(await self._sampler.turn(self.trajectory, prompt))
+            sampled = await self._sampler.turn(self.trajectory, prompt)
+            reply = self._template.decode(sampled)
         finally:
             self._busy = False
         self._text, self._messages = text + reply, [*messages, {"role": "assistant", "content": reply}]
-        return Reply(reply, self.trajectory.finish_reason)
+        return Reply(reply, self.trajectory.finish_reason, len(prompt), len(sampled))
 
     def _prompt(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> tuple[str, list[int]]:
         continues = self._text and not self._lengthens_reply(messages)

@@ -57,6 +57,7 @@ def test_held_out_tasks_are_evaluated_on_one_version_each_and_every_sink_hears_o
 
     assert run.wait() == 0, run.output
     assert 'rollbus_eval_tasks{name="reverse"} 900' in scraped
+    assert "rollbus_eval_step " in scraped
     labels = {event.step: event.label for event in recorded(run, WeightsPublished)}
     assert [(line["weights"], line["eval/reverse/tasks"]) for line in evaluations(run)] == [
         (labels[step], 900) for step in (0, 8, 16, 20)

@@ -3,7 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from producers.envs.mixture import Mixture, load_mixture
+from producers.envs.api import Task
+from producers.envs.mixture import HeldOut, Mixture, load_mixture
 from schemas.config.loading import load_config
 from schemas.config.run import demo_config_path
 from schemas.errors import ConfigError
@@ -118,3 +119,24 @@ def test_a_held_out_prompt_never_trains_wherever_it_is_repeated(tmp_path):
     assert len(held_out) >= 10
     assert "07" in held_out
     assert trained == {f"{number:02}" for number in range(100)} - held_out
+
+
+def test_a_question_is_held_out_in_whatever_form_it_is_asked():
+    user, system = {"content": "one", "role": "user"}, {"role": "system", "content": "Be brief."}
+    env = SimpleNamespace(
+        tasks=[Task("one"), Task(" one\n"), Task([user]), Task([system, user]), Task([system, user, user])]
+    )
+
+    assert Mixture({"a": env}, {"a": 1}, 0, {"a": HeldOut(env, [0])}).indices == {"a": [4]}
+
+
+def test_reasoning_gym_gives_the_same_tasks_whatever_the_hash_seed(monkeypatch):
+    config = load_config(
+        demo_config_path(), ["env.gym.type=reasoning_gym", "env.gym.name=ransom_note", "env.gym.args.size=9"]
+    )
+    drawn = []
+    for seed in "12":
+        monkeypatch.setenv("PYTHONHASHSEED", seed)
+        drawn.append(load_mixture(config).envs["gym"].tasks)
+
+    assert drawn[0] == drawn[1]

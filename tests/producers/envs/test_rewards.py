@@ -25,6 +25,7 @@ async def reward(tmp_path):
 def test_exact_match_ignores_only_white_space_at_the_ends():
     assert [exact_match(text, TASK) for text in (" 42\n", "4 2", "420")] == [1, 0, 0]
     assert exact_match("42", Task("question", answer=42.0)) == 1
+    assert exact_match("100", Task("question", answer=100.0)) == exact_match("0.00001", Task("question", 1e-5)) == 1
 
 
 def test_a_pattern_must_be_found_and_its_last_group_must_be_the_answer():
@@ -82,3 +83,14 @@ async def test_a_bad_call_drops_its_group_and_no_other(reward, code, reason):
 
     assert str(bad).startswith(reason)
     assert [*good, await score("c", TASK)] == [1, 1, 1]
+
+
+async def test_a_task_that_hangs_in_its_whole_group_leaves_processes_for_the_others(reward):
+    score = await reward("import time\ndef f(completion, task):\n    time.sleep(task.answer)\n    return 1", 600)
+    stuck = Task("hangs", answer=600)
+    group = [asyncio.create_task(score("", stuck)) for _ in range(4)]
+    await asyncio.sleep(0)
+
+    assert await asyncio.wait_for(score("", Task("sound", answer=0)), 120) == 1
+    for call in group:
+        call.cancel()

@@ -2,6 +2,7 @@
 
 import json
 
+import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -78,3 +79,36 @@ def test_a_cell_may_hold_messages_and_text_that_looks_like_a_list_stays_text(tmp
 def test_a_file_that_could_be_misread_is_refused_with_its_line(tmp_path, name, content, message):
     with pytest.raises(ConfigError, match=message):
         read(tmp_path / name, content)
+
+
+def test_messages_that_pandas_wrote_into_a_cell_are_messages(tmp_path):
+    [task] = read(tmp_path / "a.csv", "prompt,answer\n\"[{'role': 'user', 'content': 'hi'}]\",1\n")
+
+    assert task["prompt"] == [{"role": "user", "content": "hi"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "prompt,answer,,\nWhat is 1,000 + 1?,1001,\n", "line 2: 4 cells under 2 columns"),
+        ("a.jsonl", '{"prompt": [{"role": "user", "content": null}], "answer": 1}', "text content"),
+        ("a.jsonl", '{"prompt": "2 + 2", "answer": ["4"]}', "needs text or a number"),
+        ("a.jsonl", '{"prompt": "2 + 2", "answer": ""}', "needs text or a number"),
+    ],
+)
+def test_what_would_train_on_the_wrong_thing_is_refused(tmp_path, name, content, message):
+    with pytest.raises(ConfigError, match=message):
+        read(tmp_path / name, content)
+
+
+def test_an_answer_column_that_is_named_must_exist_under_any_reward(tmp_path):
+    (tmp_path / "a.csv").write_text(CSV)
+
+    with pytest.raises(ConfigError, match="no column 'solution'"):
+        read_tasks(EnvConfig(tasks=tmp_path / "a.csv", answer_column="solution"), key="env.mine", needs_answer=False)
+
+
+def test_a_dataset_that_was_saved_to_disk_is_read_in_both_forms(tmp_path):
+    datasets.DatasetDict(test=datasets.Dataset.from_list(ROWS)).save_to_disk(tmp_path)
+
+    assert read(dataset=str(tmp_path), split="test") == read(dataset=str(tmp_path / "test")) == ROWS

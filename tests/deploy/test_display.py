@@ -1,0 +1,38 @@
+import pytest
+
+from deploy.display import PlainLines
+from schemas.live import EngineProgress, Progress
+
+
+@pytest.fixture
+def show(monkeypatch, capsys):
+    now = 0
+    monkeypatch.setattr("deploy.display.time.monotonic", lambda: now)
+    lines = PlainLines()
+
+    def show(seconds, **progress):
+        nonlocal now
+        for _ in range(seconds):
+            now += 1
+            lines.show(Progress(max_steps=5, **progress), ["trainer: waiting for the evaluator"])
+        return capsys.readouterr().out.splitlines()
+
+    return show
+
+
+def test_a_wait_after_the_last_step_is_explained_with_each_engines_weights(show):
+    lines = show(15, step=5, engines=[EngineProgress("engine-0", "5-00000000")])
+
+    assert lines == ["trainer: waiting for the evaluator; engine-0: serving 5-00000000"]
+
+
+def test_a_long_pause_does_not_silence_the_next_stall(show):
+    show(8 * 3600, step=1, paused=True)
+
+    assert "waiting for the evaluator" in show(1000, step=2)[-1]
+
+
+def test_each_new_reason_for_a_drop_is_said_once(show):
+    said = show(2, step=0, dropped={"stale": 1}) + show(2, step=0, dropped={"stale": 2, "timeout": 1})
+
+    assert [line.partition("(")[2] for line in said] == ["stale 1)", "stale 2, timeout 1)"]
