@@ -10,6 +10,7 @@ from producers.envs.mixture import load_mixture
 from producers.rollouts.worker import work
 from schemas.events import EnginesReported, EngineState, GroupsOpened, ModelAnnounced, PauseSet
 from schemas.live import Addresses, write_addresses
+from tests.bus.histories import decision
 from tests.producers.rollouts.scripted_engine import LAYOUT, label
 from tests.waiting import eventually
 
@@ -90,6 +91,17 @@ async def test_groups_released_while_their_worker_plays_them_still_end_once(run,
         await eventually(lambda: len(run.ledger.finished) == 4)
 
     assert len(engine.requests) == 5
+
+
+async def test_groups_whose_results_were_trimmed_unread_free_their_workers_slots(run, worker, engine):
+    hold(engine)
+    async with worker():
+        await eventually(lambda: len(engine.requests) == 5 and run.ledger.opened == 4)
+        await run.log.publish(decision(run.ledger, take=[0, 1, 2, 3]))
+        await serve(run, 1)
+        await eventually(lambda: run.ledger.opened > 4)
+
+    assert sorted(run.ledger.running) == [4, 5, 6, 7]
 
 
 async def test_dropped_groups_are_replaced_even_at_lag_zero(run, worker, engine):
