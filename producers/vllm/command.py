@@ -1,7 +1,9 @@
 """The arguments and variables with which stock vLLM serves one rank."""
 
 import json
+import os
 import secrets
+import tempfile
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +32,9 @@ _OWN_KEYS = {
     "api_key": None,
 }
 """Arguments that other services depend on, each with the config key that sets it, if one does."""
+
+_SOCKET_DIRECTORY_BYTES = 70
+"""vLLM names its Unix sockets by a UUID in the temporary directory, and a socket's path has 107 bytes at most."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +92,8 @@ def vllm_variables(config: RunConfig, rank: Rank) -> dict[str, str]:
         "VLLM_HOST_IP": rank.address,
         "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": 600,  # Longer than a router keeps an idle connection.
     }
+    if len(os.fsencode(os.environ.get("VLLM_RPC_BASE_PATH") or tempfile.gettempdir())) > _SOCKET_DIRECTORY_BYTES:
+        ours["VLLM_RPC_BASE_PATH"] = "/tmp"
     if rank.side_channel_port:
         ours["VLLM_NIXL_SIDE_CHANNEL_HOST"] = rank.address
         # vLLM adds the rank in the group.

@@ -4,6 +4,7 @@ import asyncio
 from contextlib import asynccontextmanager
 
 import pytest
+import transformers  # noqa: F401  Its first import is not safe from the threads of two workers at once.
 
 from bus.service import background
 from producers.envs.mixture import load_mixture

@@ -57,3 +57,10 @@ def test_a_dense_model_is_not_asked_for_routes():
 def test_an_argument_that_other_services_depend_on_is_refused(name, advice):
     with pytest.raises(ConfigError, match=advice):
         arguments(f"vllm.args.{name}=1")
+
+
+@pytest.mark.parametrize(("length", "chosen"), [(70, None), (71, "/tmp")])
+def test_sockets_leave_a_temporary_directory_whose_path_is_too_long_for_them(monkeypatch, length, chosen):
+    monkeypatch.setattr("tempfile.tempdir", "/" + "x" * (length - 1))
+
+    assert vllm_variables(config(), DECODE).get("VLLM_RPC_BASE_PATH") == chosen
