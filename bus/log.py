@@ -22,6 +22,8 @@ _CONFLICT = {10071, 10164}
 _PULL_MESSAGES = 1024
 _PULL_BYTES = 16 << 20
 _PULL_S = 1
+_PULL_EXPIRED = "408"
+_SILENT_PULLS = 4
 
 logger = logging.getLogger("rollbus.bus")
 
@@ -162,19 +164,29 @@ class Log:
         inbox = client.new_inbox()
         subscription = await client.subscribe(inbox, cb=arrived.put)
         request = msgspec.json.encode({"batch": _PULL_MESSAGES, "max_bytes": _PULL_BYTES, "expires": _PULL_S * 10**9})
-        delivered = owed = 0
+        delivered = owed = silent_pulls = 0
+        renew_at = 0.0
         try:
-            while True:
-                if not owed:
+            while silent_pulls < _SILENT_PULLS:
+                # By the clock: server 2.9.10 does not say that a pull has expired if a message arrives just then.
+                if not owed or monotonic() >= renew_at:
                     await client.publish(f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{info.name}", request, reply=inbox)
-                    owed = _PULL_MESSAGES
-                async with asyncio.timeout(_PULL_S + 2):
-                    messages = [await arrived.get()]
+                    owed, renew_at = _PULL_MESSAGES, monotonic() + 0.9 * _PULL_S
+                try:
+                    async with asyncio.timeout(renew_at - monotonic()):
+                        messages, silent_pulls = [await arrived.get()], 0
+                except TimeoutError:
+                    owed, silent_pulls = 0, silent_pulls + 1
+                    continue
                 messages += [arrived.get_nowait() for _ in range(arrived.qsize())]
                 batch, broken = [], False
                 for message in messages:
                     if not message.reply:
-                        owed, broken = 0, not _is_end_of_pull(message)
+                        status = message.headers or {}
+                        if "MaxBytes" in status.get("Description", ""):
+                            owed = 0
+                        else:
+                            broken = status.get("Status") != _PULL_EXPIRED
                     else:
                         *_, sequence, count, time_ns, _ = message.reply.split(".")
                         delivered, owed = delivered + 1, max(owed - 1, 0)
@@ -199,9 +211,3 @@ class Log:
         if isinstance(event, SetAside):
             logger.warning("set aside a message of %d bytes on %r: %s", event.size, event.found_on, event.reason)
         return Entry(sequence, time, subject, event, xxh3_64_intdigest(data))
-
-
-def _is_end_of_pull(status: Msg) -> bool:
-    """Whether a pull request merely ran out of time or bytes, with its consumer in good order."""
-    headers = status.headers or {}
-    return headers.get("Status") == "408" or "MaxBytes" in headers.get("Description", "")

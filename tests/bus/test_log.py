@@ -166,3 +166,21 @@ async def test_trimming_one_subject_takes_nothing_from_a_follower_that_is_behind
 
     assert read == [checkpoint(1), *events, opened(0)]
     assert len(await read_log(log)) == len(read) - (purged == "checkpoint")
+
+
+async def test_a_pull_that_ends_unannounced_is_renewed_on_the_same_consumer(streams, monkeypatch):
+    log, client = Log(streams), streams.connection.client
+    await log.publish(trained(1))
+    send, pulls = client.publish, []
+
+    async def lose_the_first_pull(subject, *arguments, **options):
+        if ".MSG.NEXT." in subject:
+            pulls.append(subject)
+        if pulls != [subject]:
+            await send(subject, *arguments, **options)
+
+    monkeypatch.setattr(client, "publish", lose_the_first_pull)
+
+    async with aclosing(log.follow()) as batches:
+        assert await take(batches, 1) == [trained(1)]
+    assert pulls[0] == pulls[1]
