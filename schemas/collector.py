@@ -6,4 +6,5 @@ import gc
 def settle_in() -> None:
     """Call once the imports and the set-up are done, so that no full collection walks them and stalls the event loop."""
     gc.freeze()
-    gc.set_threshold(20_000)
+    # Young collections often, so that each is short. A full one walks every request in flight, so those are rare.
+    gc.set_threshold(1_000, 2, 100)
