@@ -17,7 +17,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest, xxh3_128_hexdigest
 from bus.streams import Streams
 from schemas.errors import PayloadError, RunError
 from schemas.payload import Extent, Payload
-from schemas.run_dir import RunDir, write_atomically
+from schemas.run_dir import RunDir, write_atomically, writing
 
 Bytes = NDArray[np.uint8]
 Part = tuple[Payload, Bytes]
@@ -44,10 +44,8 @@ class PayloadFiles:
         return self._root / payload.name
 
     def write(self, payload: Payload, pieces: Sequence[Bytes]) -> None:
-        try:
+        with writing(self._root):
             write_atomically(self.path(payload), *(piece.data for piece in pieces))
-        except OSError as error:
-            raise RunError(f"cannot write to {self._root}: {error.strerror}") from None
 
     def read(self, payload: Payload, extent: int) -> Bytes:
         out = _room_for(payload, extent)

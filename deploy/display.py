@@ -83,7 +83,7 @@ class PlainLines:
         if progress and progress.step < progress.max_steps:  # The closing lines have the last step.
             self._show_news(progress, now)
         if progress and progress.step != self._step:
-            # A stall is what takes longer than the last step did.
+            # A stall is what takes twice as long as the last step did.
             self._patience_s = min(max(2 * (now - self._stalled_since), _FIRST_WAIT_LINE_AFTER_S), _LONGEST_SILENCE_S)
             self._step, self._stalled_since = progress.step, now
         elif now - self._stalled_since >= self._patience_s:
