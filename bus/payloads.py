@@ -17,7 +17,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest, xxh3_128_hexdigest
 from bus.streams import Streams
 from schemas.errors import PayloadError, RunError
 from schemas.payload import Extent, Payload
-from schemas.runtime.files import write_atomically, writing
+from schemas.runtime.files import link_or_copy, write_atomically, writing
 from schemas.runtime.run_dir import RunDir
 from schemas.runtime.shared_files import forget_misses
 
@@ -77,6 +77,21 @@ class PayloadFiles:
         except PayloadError:
             return False
         return True
+
+    def has(self, payload: Payload) -> bool:
+        """Whether the payload is there at its full size. None of it is read."""
+        try:
+            self.check_size(payload)
+        except (PayloadError, FileNotFoundError):
+            return False
+        return True
+
+    def bring(self, payload: Payload, to: "PayloadFiles", *, portable: bool) -> Payload:
+        """Give another run directory the payload, and return its name there. Unless `portable`, the two share the file."""
+        if payload.inline is None and not (path := to.path(payload)).exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            (shutil.copyfile if portable else link_or_copy)(self.path(payload), path)
+        return payload
 
     def delete_buckets(self, kind: str, *, below: int) -> None:
         for bucket in (self._root / kind).glob("[0-9]*"):

@@ -168,6 +168,8 @@ class GroupDropped(_Event, frozen=True, kw_only=True):
     task: Count
     reason: str
     detail: str
+    payload: Payload | None = None
+    """The task, and what its rollouts had said so far. Only people read it, so the run goes on if it is lost."""
 
 
 SKIPPED_EASY = "skipped_easy"
@@ -195,6 +197,11 @@ class Totals(Struct, frozen=True, kw_only=True):
     pending: list[Count] = []
     filtered: dict[str, RewardSum] = {}
     """By environment, the rewards of the groups dropped as `no_signal` since the last step."""
+
+    @property
+    def first_pending(self) -> int:
+        """Of a step's totals: every group before this one was trained or dropped."""
+        return min(self.pending, default=self.opened)
 
 
 class Drop(Struct, frozen=True, array_like=True):
@@ -369,6 +376,18 @@ class EnginesReported(_Event, frozen=True, kw_only=True):
     engines: list[EngineState]
 
 
+class DamageFound(_Event, frozen=True, kw_only=True):
+    """A file that the run needs is missing, or fails its checksum. The recorder answers by refilling the log without it."""
+
+    topic = "damage"
+    path: str
+    """A checkpoint, published weights or a payload, relative to the run directory."""
+    problem: str
+    """One line for the user, which names the file."""
+    mended: bool = False
+    """Set by that refill."""
+
+
 class SetAside(_Event, frozen=True, kw_only=True):
     """Stands in the place of a message that is no valid event."""
 
@@ -396,6 +415,7 @@ Event = (
     | CheckpointRequested
     | RunFinished
     | EnginesReported
+    | DamageFound
     | SetAside
 )
 

@@ -24,7 +24,7 @@ from schemas.runtime.files import sync, write_atomically, writing
 from schemas.runtime.run_dir import RunDir
 
 MAGIC = b"rollbus recording\n"
-FORMAT = 2
+FORMAT = 3
 """Format 2 adds named columns, the events `RunConfigured` and `CheckpointRequested`, prefix trees and `Batching`."""
 _FRAME = struct.Struct("<IIQ")
 

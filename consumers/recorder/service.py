@@ -2,10 +2,7 @@
 
 import asyncio
 import logging
-from contextlib import aclosing, suppress
-from pathlib import Path
-
-from msgspec.structs import replace
+from contextlib import aclosing
 
 from bus.connection import Connection, connect
 from bus.ledger import Ledger
@@ -15,21 +12,19 @@ from bus.recording.segments import FORMAT, Record, Recording, SegmentWriter
 from bus.service import Service
 from bus.streams import Streams, create_streams, find_streams
 from bus.task_rewards import TaskRewards
+from consumers.recorder.payload_keeper import PayloadKeeper
 from consumers.recorder.refill import plan_refill
 from consumers.recorder.trimming import Retention, trim
 from schemas.config.loading import dump_config, dump_shareable_config
 from schemas.config.run import RunConfig
-from schemas.errors import PayloadError
-from schemas.events import BatchesBuilt, CheckpointSaved, GroupFinished, PauseSet, RunConfigured, RunFinished
-from schemas.payload import Payload
-from schemas.runtime.files import sync, write_atomically, writing
+from schemas.events import BatchesBuilt, CheckpointSaved, PauseSet, RunConfigured, RunFinished
+from schemas.runtime.files import write_atomically, writing
 from schemas.runtime.heartbeat import Heartbeat
 from schemas.runtime.mode import resolve_mode
 from schemas.runtime.run_dir import RunDir
 from schemas.runtime.tasks import background
 
 logger = logging.getLogger("rollbus.recorder")
-_COPYING_BYTES = 64 << 20
 
 
 async def record(config: RunConfig, run_dir: RunDir, name: str | None) -> None:
@@ -102,7 +97,7 @@ class _Recorder:
         self._writer = writer
         self._recorded = recorded
         self._retention = retention
-        self._unsynced: set[Path] = set()
+        self._payloads = PayloadKeeper(service.payloads, service.run_dir)
 
     async def run(self) -> None:
         async with aclosing(self._service.log.follow()) as batches:
@@ -114,13 +109,14 @@ class _Recorder:
 
     async def _record(self, batch: list[Entry]) -> None:
         service = self._service
-        payloads = [entry.event.payload for entry in batch if isinstance(entry.event, GroupFinished)]
-        self._unsynced.update(service.payloads.files.path(payload) for payload in payloads if payload.inline is None)
         new = [
             entry for entry in batch if entry.sequence > self._recorded and not isinstance(entry.event, BatchesBuilt)
         ]
-        await self._copy([entry.event.payload for entry in new if isinstance(entry.event, GroupFinished)])
-        records = [_as_record(entry) for entry in new]
+        self._payloads.note_recorded([entry.event for entry in batch if entry.sequence <= self._recorded])
+        events = await self._payloads.keep([entry.event for entry in new])
+        records = [
+            Record(entry.time, event, entry.sequence, entry.digest) for entry, event in zip(new, events, strict=True)
+        ]
         for entry in batch:
             service.ledger.apply(entry.sequence, entry.subject, entry.event)
             self._retention.note(entry.event)
@@ -131,35 +127,8 @@ class _Recorder:
         elif records:
             self._writer.append(records)
 
-    async def _copy(self, payloads: list[Payload]) -> None:
-        """Make files of the payloads that are only on the broker, a bounded number of bytes at a time."""
-        store = self._service.payloads
-        waiting = [payload for payload in payloads if payload.on_bus]
-
-        async def copy(payload: Payload) -> None:
-            with suppress(PayloadError):  # A packer finds the same, and drops the group with that reason.
-                extents = await asyncio.gather(*(store.read(payload, index) for index in range(len(payload.extents))))
-                await asyncio.to_thread(store.files.write, payload, extents)
-
-        while waiting:
-            copying, size = [], 0
-            while waiting and size < _COPYING_BYTES:
-                copying.append(waiting.pop())
-                size += copying[-1].size
-            await asyncio.gather(*map(copy, copying))
-
     def _append_durably(self, records: list[Record]) -> None:
         """Sync the records last, so that a checkpoint is never on disk without what it rests on."""
-        files = [path for path in self._unsynced if path.exists()]
-        with writing(self._service.run_dir.payloads):
-            sync(*files, *{directory for path in files for directory in path.parents[:3]})
-        self._unsynced.clear()
+        self._payloads.sync()
         self._task_rewards.save(self._service.run_dir)
         self._writer.append(records, durably=True)
-
-
-def _as_record(entry: Entry) -> Record:
-    event = entry.event
-    if isinstance(event, GroupFinished):
-        event = replace(event, payload=replace(event.payload, on_bus=False))
-    return Record(entry.time, event, entry.sequence, entry.digest)

@@ -37,7 +37,7 @@ def copy_durably(source: Path, final: Path) -> None:
     draft, old = final.with_name(f".new-{final.name}"), final.with_name(f".old-{final.name}")
     for leftover in draft, old:
         shutil.rmtree(leftover, ignore_errors=True)
-    shutil.copytree(source, draft, copy_function=_link_or_copy)
+    shutil.copytree(source, draft, copy_function=link_or_copy)
     sync(*draft.rglob("*"), draft)
     if final.exists():
         final.rename(old)
@@ -46,7 +46,7 @@ def copy_durably(source: Path, final: Path) -> None:
     shutil.rmtree(old, ignore_errors=True)
 
 
-def _link_or_copy(source: str, target: str) -> None:
+def link_or_copy(source: Path | str, target: Path | str) -> None:
     try:
         os.link(source, target)
     except OSError:
