@@ -1,0 +1,95 @@
+"""Every event of the log.
+
+Recordings outlive code: a field may be added with a default, and none may change its meaning. Events name each other
+by id, never by position in a stream, and name files relative to the run directory.
+"""
+
+from schemas.events.base import Label, RunPath, is_label, label_step, new_label
+from schemas.events.codec import MAX_EVENT_BYTES, Event, decode_event, encode_event
+from schemas.events.control import CheckpointRequested, DamageFound, PauseSet, RunConfigured, RunFinished, SetAside
+from schemas.events.decisions import (
+    PLAIN_BATCHING,
+    AcceptedGroup,
+    BatchesBuilt,
+    Batching,
+    Decision,
+    Drop,
+    DropsCommitted,
+    PlannedUpdate,
+    RankPlan,
+    RewardSum,
+    StepCommitted,
+    Totals,
+    UpdateSize,
+    batches_subject,
+)
+from schemas.events.groups import (
+    SKIP_REASONS,
+    SKIPPED_EASY,
+    SKIPPED_HARD,
+    GroupDropped,
+    GroupFinished,
+    GroupsOpened,
+    PrefixTree,
+    Rollout,
+    Sample,
+    Span,
+)
+from schemas.events.training import (
+    CheckpointSaved,
+    EnginesReported,
+    EngineState,
+    Evaluated,
+    ModelAnnounced,
+    StepTrained,
+    WeightsPublished,
+)
+
+__all__ = [
+    "MAX_EVENT_BYTES",
+    "PLAIN_BATCHING",
+    "SKIPPED_EASY",
+    "SKIPPED_HARD",
+    "SKIP_REASONS",
+    "AcceptedGroup",
+    "BatchesBuilt",
+    "Batching",
+    "CheckpointRequested",
+    "CheckpointSaved",
+    "DamageFound",
+    "Decision",
+    "Drop",
+    "DropsCommitted",
+    "EngineState",
+    "EnginesReported",
+    "Evaluated",
+    "Event",
+    "GroupDropped",
+    "GroupFinished",
+    "GroupsOpened",
+    "Label",
+    "ModelAnnounced",
+    "PauseSet",
+    "PlannedUpdate",
+    "PrefixTree",
+    "RankPlan",
+    "RewardSum",
+    "Rollout",
+    "RunConfigured",
+    "RunFinished",
+    "RunPath",
+    "Sample",
+    "SetAside",
+    "Span",
+    "StepCommitted",
+    "StepTrained",
+    "Totals",
+    "UpdateSize",
+    "WeightsPublished",
+    "batches_subject",
+    "decode_event",
+    "encode_event",
+    "is_label",
+    "label_step",
+    "new_label",
+]
