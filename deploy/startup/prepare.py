@@ -6,8 +6,9 @@ from typing import Self
 from deploy.console.display import say
 from deploy.console.lines import finished_already
 from deploy.startup.disk_estimate import disk_estimate
+from deploy.startup.final_weights import final_weights
 from deploy.startup.preflight import preflight
-from deploy.startup.resume import Identity, adopt, final_weights, release_bus
+from deploy.startup.resume import Identity, adopt, release_bus
 from deploy.startup.sampling_notes import sampling_notes
 from deploy.startup.truncation import truncation_warning
 from schemas.config.run import RunConfig

@@ -77,17 +77,6 @@ def adopt(run_dir: RunDir, config: RunConfig, identity: Identity) -> None:
         sync(run_dir.config, run_dir.identity)
 
 
-def final_weights(run_dir: RunDir, mode: RunMode) -> Path | None:
-    """Return the weights of a run that has finished already, or None. Raises `RunError` if it is past its last step."""
-    ledger, last = Recording(run_dir).ledger(), mode.last_step
-    if ledger.finished_step < last and ledger.wanted and ledger.wanted.step > last:
-        raise RunError(f"the run has published step {ledger.wanted.step} already, so max_steps must be at least that")
-    if ledger.finished_step < last or ledger.wanted is None or ledger.wanted.path is None:
-        return None
-    weights = run_dir.inside(ledger.wanted.path)
-    return weights if weights.is_dir() else None
-
-
 def release_bus(bus: BusConfig, run_dir: RunDir) -> None:
     """Delete the run's streams, if they are on the user's own server.
 
