@@ -61,14 +61,14 @@ class PayloadFiles:
                 self._read_file(payload, extent.offset, out)
             elif len(payload.inline) == len(out):
                 out.data[:] = payload.inline
-            _verify(payload, out)
+            _verify(payload, out, self.path(payload) if payload.inline is None else None)
 
     def check_size(self, payload: Payload) -> None:
         """Cheaply rule out a spilled file that is cut short, once some of it has been read."""
         if payload.inline is None and not payload.on_bus:
             with os.fdopen(self._open(payload), "rb", buffering=0) as file:
                 if os.fstat(file.fileno()).st_size != payload.size:
-                    raise PayloadError(f"the payload {self.path(payload)} is cut short")
+                    raise PayloadError(f"the payload {self.path(payload)} is cut short", path=self.path(payload))
 
     def is_whole(self, payload: Payload) -> bool:
         try:
@@ -114,12 +114,12 @@ class PayloadFiles:
                 while done < len(out):
                     count = os.preadv(descriptor, [out[done:].data], offset + done)
                     if not count:
-                        raise PayloadError(f"the payload {self.path(payload)} is cut short")
+                        raise PayloadError(f"the payload {self.path(payload)} is cut short", path=self.path(payload))
                     done += count
             finally:
                 os.close(descriptor)
         except FileNotFoundError:
-            raise PayloadError(f"the payload {self.path(payload)} is missing") from None
+            raise PayloadError(f"the payload {self.path(payload)} is missing", path=self.path(payload)) from None
         except OSError as error:  # The bytes may well be there, so nothing may be dropped for this.
             raise RunError(f"cannot read {self.path(payload)}: {error.strerror}") from None
 
@@ -280,7 +280,8 @@ def _chunks(arrays: list[Bytes]) -> Iterator[list[memoryview]]:
         yield slices
 
 
-def _verify(payload: Payload, data: Bytes) -> None:
+def _verify(payload: Payload, data: Bytes, path: Path | None = None) -> None:
     (extent,) = payload.extents
     if xxh3_64_intdigest(data.data) != extent.checksum:
-        raise PayloadError(f"the payload {payload.name} is damaged in the {extent.size} bytes from {extent.offset}")
+        problem = f"the payload {payload.name} is damaged in the {extent.size} bytes from {extent.offset}"
+        raise PayloadError(problem, path=path)

@@ -1,5 +1,7 @@
 """The errors that rollbus raises on purpose. Their messages are written for the user and shown without a traceback."""
 
+from pathlib import Path
+
 KNOWN_VLLM = "rollbus is written against vLLM 0.35; docs/engines.md lists what an engine must provide."
 
 EXIT_FAILED = 1
@@ -43,6 +45,11 @@ class PayloadError(RollbusError):
     """The bytes that an event names are missing or damaged."""
 
     retryable = True
+
+    def __init__(self, *args: object, path: Path | None = None) -> None:
+        super().__init__(*args)
+        self.path = path
+        """The file at fault. None if the damaged bytes came from the event itself or from the broker."""
 
 
 class RecordingError(RollbusError):
