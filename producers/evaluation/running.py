@@ -1,19 +1,18 @@
 """Running the held-out tasks once, and recording what comes of them."""
 
 import asyncio
-import json
 import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import msgspec
-
 from bus.recording.evaluations import EvaluationWriter, TaskResult
 from producers.envs.api import DropGroup
 from producers.envs.mixture import Assignment
+from producers.envs.plain_values import as_json
 from producers.evaluation.metrics import UNFINISHED, passes, summarise
+from producers.rollouts.attempt import Attempt
 from producers.rollouts.groups import GroupRunner, metrics_by_name, recordable
 from producers.rollouts.trajectory import Trajectory
 from schemas.config.rollouts import EvalConfig
@@ -87,7 +86,7 @@ class Evaluation:
 
     async def _roll_out(self, task: Assignment) -> list[tuple[float, Trajectory]]:
         with self._runner.client.session(f"eval-{task.env_name}-{task.index}") as session:
-            rollouts = await self._runner.rollouts(task, session, self._config.rollouts)
+            rollouts = await self._runner.rollouts(task, session, self._config.rollouts, Attempt())
         labels = {span.label for _, each in rollouts for sample in each.samples() for span in sample.sampled}
         if others := labels - {self._label}:
             raise DropGroup("other_weights", f"the engine sampled from {min(others)}")
@@ -115,13 +114,4 @@ class Evaluation:
 
     def _result(self, task: Assignment, **outcome: Any) -> TaskResult:
         split = self._runner.mixture.split_value(task)
-        return TaskResult(env=task.env_name, task=task.index, split=split, answer=_as_json(task.task.answer), **outcome)
-
-
-def _as_json(answer: object) -> Any:
-    """A task's answer as a JSON value. It can be any object, and one that JSON cannot hold becomes its `repr`."""
-    try:
-        plain = msgspec.to_builtins(answer, enc_hook=lambda value: value.tolist())
-        return json.loads(json.dumps(plain, allow_nan=False))
-    except Exception:
-        return repr(answer)
+        return TaskResult(env=task.env_name, task=task.index, split=split, answer=as_json(task.task.answer), **outcome)

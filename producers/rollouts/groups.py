@@ -6,10 +6,13 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from bus.payloads import PayloadStore
 from producers.envs.api import DropGroup
 from producers.envs.mixture import Assignment, Mixture
 from producers.envs.scores import plain_score, plain_scores, read_score
+from producers.rollouts.attempt import Attempt
 from producers.rollouts.chat import RecordingChat
 from producers.rollouts.deadlines import Deadlines
 from producers.rollouts.prefixes import find_prefixes
@@ -42,17 +45,17 @@ class GroupRunner:
     """None without a log, where only `rollouts` can be used."""
     teacher: Teacher | None = None
 
-    async def roll_out(self, group: int) -> GroupFinished | GroupDropped:
+    async def roll_out(self, group: int, attempt: Attempt) -> GroupFinished | GroupDropped:
         """Run a group and store its payload. One bad rollout drops it: keeping the rest would favour what never fails."""
         assert self.store is not None
         assignment = self.mixture.assign(group)
         try:
             with self.client.session(f"group-{group}") as session:
-                results = await self.rollouts(assignment, session, self.config.group_size)
+                results = await self.rollouts(assignment, session, self.config.group_size, attempt)
             shaped = shape(results, self.mixture.settings(assignment.env), self.sampling.max_tokens)
             arrays = await self._arrays([trajectory for _, trajectory in results])
         except DropGroup as drop:
-            return self.dropped(group, drop)
+            return await self.dropped(group, drop, attempt)
         rollouts = [
             Rollout(reward, trajectory.finish_reason, trajectory.samples())
             for reward, (_, trajectory) in zip(shaped.rewards, results, strict=True)
@@ -84,13 +87,20 @@ class GroupRunner:
             return arrays
         return await self.teacher.score([each for trajectory in trajectories for each in trajectory.samples()], arrays)
 
-    def dropped(self, group: int, drop: DropGroup) -> GroupDropped:
+    async def dropped(self, group: int, drop: DropGroup, attempt: Attempt) -> GroupDropped:
+        """Log a drop, store the group's task and its transcripts so far, and return the event."""
+        assert self.store is not None
         assignment = self.mixture.assign(group)
-        logger.warning("dropped group %d: %r", group, str(drop)[:500], exc_info=drop.__cause__)
+        env, task = assignment.env_name, assignment.index
+        logger.warning("dropped group %d, %s task %d: %r", group, env, task, str(drop)[:500], exc_info=drop.__cause__)
+        record = await asyncio.to_thread(attempt.record, assignment.task, drop, self.template.decode)
+        payload = await self.store.put(group_bucket(group), [[np.frombuffer(record, np.uint8)]])
         reason, detail = recordable(drop)
-        return GroupDropped(group=group, env=assignment.env_name, task=assignment.index, reason=reason, detail=detail)
+        return GroupDropped(group=group, env=env, task=task, reason=reason, detail=detail, payload=payload)
 
-    async def rollouts(self, assignment: Assignment, session: Session, size: int) -> list[tuple[float, Trajectory]]:
+    async def rollouts(
+        self, assignment: Assignment, session: Session, size: int, attempt: Attempt
+    ) -> list[tuple[float, Trajectory]]:
         """Run `size` rollouts of a task, and return each with its reward. Raises `DropGroup` or `ConfigError`."""
         sampler = GroupSampler(
             self.client, session, self.model, self.template.backend_tokenizer, self.sampling, self.inference
@@ -99,7 +109,7 @@ class GroupRunner:
         try:
             async with self.deadlines.within(timeout_s):
                 async with asyncio.TaskGroup() as tasks:
-                    rollouts = [tasks.create_task(self._rollout(assignment, sampler)) for _ in range(size)]
+                    rollouts = [tasks.create_task(self._rollout(assignment, sampler, attempt)) for _ in range(size)]
                 scores = await _score_group(assignment, [rollout.result()[0] for rollout in rollouts])
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from errors.exceptions[0].__cause__
@@ -110,8 +120,11 @@ class GroupRunner:
             sampler.close()
         return [_scored(score, rollout.result()[1]) for score, rollout in zip(scores, rollouts, strict=True)]
 
-    async def _rollout(self, assignment: Assignment, sampler: GroupSampler) -> tuple[object, Trajectory]:
+    async def _rollout(
+        self, assignment: Assignment, sampler: GroupSampler, attempt: Attempt
+    ) -> tuple[object, Trajectory]:
         chat = RecordingChat(self.template, sampler, self.sampling.stop)
+        attempt.trajectories.append(chat.trajectory)
         try:
             result = await assignment.env.rollout(assignment.task, chat)
         except DropGroup as drop:

@@ -61,6 +61,7 @@ class GroupSampler:
         strings that cannot be used.
         """
         stop_strings = check_stop_strings([*stop, *self._sampling.stop])
+        trajectory.unanswered = prompt
         if len(prompt) >= self._limit:
             raise ConversationTooLong(len(prompt), self._limit)
         budget = min(self._sampling.max_tokens, self._limit - len(prompt))

@@ -1,6 +1,7 @@
 """One rollout's tokens, exactly as the engines saw and sampled them."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -76,6 +77,8 @@ class Trajectory:
     def __init__(self) -> None:
         self._sequences: list[_Sequence] = []
         self._turns: list[_Turn] = []
+        self.unanswered: list[int] = []
+        """The prompt of a turn that has no reply yet."""
         self.finish_reason = ""
         self.hit_limit = False
         """Whether any reply ran out of tokens."""
@@ -107,6 +110,7 @@ class Trajectory:
         for part in parts:
             sequence.extend(part)
         self._turns.append(_Turn(sequence, len(prompt), len(sequence.tokens)))
+        self.unanswered = []
         self.metrics["turns"] = len(self._turns)
         self.finish_reason = finish_reason
         self.hit_limit |= finish_reason == "length"
@@ -159,6 +163,21 @@ class Trajectory:
 
     def arrays(self) -> list[SampleArrays]:
         return [sequence.arrays() for sequence in self._sequences]
+
+    def stretches(self) -> Iterator[tuple[list[int], str | None, bool]]:
+        """Give all tokens so far, in stretches: each with its weights' label if it was sampled, and whether it starts a sample."""
+        for sequence in self._sequences:
+            position = 0
+            for span in sequence.spans:
+                if span.start > position:
+                    yield sequence.tokens[position : span.start], None, position == 0
+                yield sequence.tokens[span.start : span.end], span.label, False
+                position = span.end
+            if position < len(sequence.tokens):
+                yield sequence.tokens[position:], None, position == 0
+        known = len(self.tokens) if self._extends(self.unanswered) else 0
+        if len(self.unanswered) > known:
+            yield self.unanswered[known:], None, known == 0
 
     def _extends(self, prompt: list[int]) -> bool:
         return bool(self._sequences) and prompt[: len(self.tokens)] == self.tokens

@@ -8,6 +8,7 @@ from bus.log import Entry, EventTooLarge
 from bus.presence import Presence
 from bus.service import Service
 from producers.envs.api import DropGroup
+from producers.rollouts.attempt import Attempt
 from producers.rollouts.difficulty import DifficultySampler
 from producers.rollouts.groups import GroupRunner
 from producers.rollouts.pacing import groups_to_open
@@ -84,21 +85,24 @@ class _Worker:
         return "the engines to finish groups" if self._running else "newer weights"
 
     async def _run_group(self, group: int) -> None:
+        attempt = Attempt()
         try:
-            await self._service.log.publish(await self._roll_out(group))
+            await self._service.log.publish(await self._roll_out(group, attempt))
         except EventTooLarge as error:
-            await self._service.log.publish(self._runner.dropped(group, DropGroup("too_large", str(error))))
+            drop = DropGroup("too_large", str(error))
+            await self._service.log.publish(await self._runner.dropped(group, drop, attempt))
 
-    async def _roll_out(self, group: int) -> GroupFinished | GroupDropped:
+    async def _roll_out(self, group: int, attempt: Attempt) -> GroupFinished | GroupDropped:
         """Run a group unless it is skipped, and drop it if any of its tokens came from weights that are not this run's."""
         if skipped := self._difficulty.skip(group, self._runner.mixture.assign(group)):
             return skipped
-        result = await self._runner.roll_out(group)
+        result = await self._runner.roll_out(group, attempt)
         if isinstance(result, GroupFinished):
             labels = {span.label for sample in result.samples() for span in sample.sampled}
             if foreign := await self._labels.foreign(labels):
                 cause = f"the engine sampled from weights labelled {min(foreign)!r}, which this run did not publish"
-                return self._runner.dropped(group, DropGroup("bad_reply", f"{cause}; does another run use it?"))
+                drop = DropGroup("bad_reply", f"{cause}; does another run use it?")
+                return await self._runner.dropped(group, drop, attempt)
         return result
 
     def _stop_if_settled(self, entry: Entry) -> None:

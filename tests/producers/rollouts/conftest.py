@@ -6,6 +6,7 @@ import pytest
 from bus.payloads import PayloadStore
 from producers.envs.api import Task
 from producers.envs.mixture import Mixture
+from producers.rollouts.attempt import Attempt
 from producers.rollouts.deadlines import Deadlines
 from producers.rollouts.groups import GroupRunner
 from producers.rollouts.template import Template
@@ -29,11 +30,11 @@ async def play(engine, streams, make_config, run_dir):
     """
     store = PayloadStore(streams, run_dir)
 
-    async def play(rollout, *overrides, size=1, layout=LAYOUT, vocab_size=12, teacher=None):
+    async def play(rollout, *overrides, size=1, layout=LAYOUT, vocab_size=12, teacher=None, task=None):
         config = make_config("sampling.max_tokens=8", *overrides)
         config = config.model_copy(update={"rollouts": config.rollouts.model_copy(update={"group_size": size})})
         model = ModelAnnounced(layout=layout, vocab_size=vocab_size, max_positions=None)
-        mixture = Mixture({"env": SimpleNamespace(tasks=[Task("34")], rollout=rollout)}, {"env": 1}, seed=0)
+        mixture = Mixture({"env": SimpleNamespace(tasks=[task or Task("34")], rollout=rollout)}, {"env": 1}, seed=0)
         engine.layout = layout
         client = await stack.enter_async_context(GenerateClient(engine.url, layout, at_once))
         event = await GroupRunner(
@@ -47,7 +48,7 @@ async def play(engine, streams, make_config, run_dir):
             Deadlines(paused=False),
             store,
             teacher,
-        ).roll_out(0)
+        ).roll_out(0, Attempt())
         return event if isinstance(event, GroupDropped) else (event, await read_samples(store, event, layout))
 
     async with AsyncExitStack() as stack:

@@ -9,7 +9,16 @@ import transformers  # noqa: F401  Its first import is not safe from the threads
 from bus.recording.segments import Record, Recording
 from producers.envs.mixture import load_mixture
 from producers.rollouts.worker import work
-from schemas.events import EnginesReported, EngineState, GroupsOpened, ModelAnnounced, PauseSet, WeightsPublished
+from schemas.dropped_payload import decode_dropped
+from schemas.events import (
+    EnginesReported,
+    EngineState,
+    GroupDropped,
+    GroupsOpened,
+    ModelAnnounced,
+    PauseSet,
+    WeightsPublished,
+)
 from schemas.runtime.live import Addresses, write_addresses
 from schemas.runtime.tasks import background
 from tests.bus.histories import decision
@@ -118,10 +127,14 @@ async def test_dropped_groups_are_replaced_even_at_lag_zero(run, worker, engine)
 
 async def test_a_group_too_large_for_an_event_is_dropped(run, worker, monkeypatch):
     monkeypatch.setattr("bus.log.MAX_EVENT_BYTES", 1000)
+    monkeypatch.setattr("bus.payloads.INLINE_BYTES", 0)
     async with worker("rollouts.group_size=64"):
         await eventually(lambda: run.ledger.dropped)
 
     assert set(run.ledger.dropped) == {"too_large"}
+    drop = await anext(entry.event async for entry in run.log.read(GroupDropped.topic))
+    kept = decode_dropped((await run.payloads.read(drop.payload, 0)).tobytes())
+    assert [[passage.text for passage in each] for each in kept.transcripts] == [[f"{kept.prompt}=", "1"]] * 64
 
 
 async def test_a_pause_stops_the_clock_of_groups_in_flight(run, worker, engine, monkeypatch):
