@@ -22,6 +22,7 @@ from producers.vllm.arguments import users_arguments
 from router.endpoints import admin_credential
 from schemas.config.bus import BusConfig
 from schemas.config.inference import InferenceConfig
+from schemas.config.limits import check_limits
 from schemas.config.rollouts import check_temperatures
 from schemas.config.routers import LlmdConfig
 from schemas.config.run import RunConfig
@@ -36,6 +37,7 @@ from schemas.runtime.user_code import load_callable
 
 def check_inputs(config: RunConfig, run_dir: RunDir, mode: RunMode) -> Mixture | None:
     """Check what needs no model, server or program. Return the run's environments, if it runs any."""
+    check_limits(config)
     run_dir.refuse_if_foreign(run_dir.config)
     if not mode.trains and run_dir.recording.exists():
         command = "eval" if mode.only_evaluates else "inference"

@@ -3,7 +3,6 @@
 import asyncio
 import json
 from contextlib import suppress
-from pathlib import Path
 
 from xxhash import xxh3_64_hexdigest
 
@@ -19,7 +18,6 @@ from schemas.config.rollouts import EnvConfig, SamplingConfig
 from schemas.config.run import RunConfig
 from schemas.errors import BusError, RunError
 from schemas.runtime.files import sync, write_atomically
-from schemas.runtime.mode import RunMode
 from schemas.runtime.run_dir import RunDir
 
 Identity = dict[str, str]

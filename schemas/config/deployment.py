@@ -2,11 +2,12 @@
 
 from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import PositiveInt, model_validator
+from pydantic import model_validator
 
-from schemas.config.section import Section, refuse_moved
+from schemas.config.section import PerCluster, PerNode, Section, refuse_moved
 
 EngineRole = Literal["both", "prefill", "decode"]
+MAX_ENGINES = 16384
 
 
 class EngineSlot(NamedTuple):
@@ -18,19 +19,19 @@ class EngineSlot(NamedTuple):
 class DeploymentConfig(Section):
     type: Literal["single_node", "multi_node", "disaggregated"] = "single_node"
     """The shape of the deployment. `disaggregated` runs prompts and completions on separate engines."""
-    engines_per_node: PositiveInt = 1
+    engines_per_node: PerNode = 1
     """For `single_node` and `multi_node`: engines on each node."""
-    nodes: PositiveInt = 2
+    nodes: PerCluster = 2
     """For `multi_node`: nodes with engines."""
-    replicas: PositiveInt = 1
+    replicas: PerCluster = 1
     """For `disaggregated`: copies of the prefill and decode nodes, all behind the one router."""
-    prefill_nodes: PositiveInt = 1
+    prefill_nodes: PerCluster = 1
     """For `disaggregated`: nodes that run prompts, in each replica."""
-    decode_nodes: PositiveInt = 1
+    decode_nodes: PerCluster = 1
     """For `disaggregated`: nodes that sample completions, in each replica."""
-    prefill_engines: PositiveInt = 1
+    prefill_engines: PerNode = 1
     """For `disaggregated`: engines on each prefill node."""
-    decode_engines: PositiveInt = 1
+    decode_engines: PerNode = 1
     """For `disaggregated`: engines on each decode node."""
 
     @model_validator(mode="before")
@@ -44,6 +45,17 @@ class DeploymentConfig(Section):
         for key in self.model_dump(exclude_defaults=True, exclude={"type", "engines_per_node"}):
             if self.type != (shape := "multi_node" if key == "nodes" else "disaggregated"):
                 raise ValueError(f'{key} needs type = "{shape}"')
+        return self
+
+    @model_validator(mode="after")
+    def _the_engines_can_be_listed(self) -> Self:
+        if self.type == "disaggregated":
+            in_a_replica = self.prefill_nodes * self.prefill_engines + self.decode_nodes * self.decode_engines
+            engines = self.replicas * in_a_replica
+        else:
+            engines = self.engines_per_node * (self.nodes if self.type == "multi_node" else 1)
+        if engines > MAX_ENGINES:
+            raise ValueError(f"that makes {engines} engines, and a deployment has at most {MAX_ENGINES}")
         return self
 
     @property

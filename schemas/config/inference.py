@@ -8,7 +8,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, StringConstraints, model
 
 from schemas.config.deployment import DeploymentConfig
 from schemas.config.routers import LlmdConfig, RouterConfig, VllmRouterConfig
-from schemas.config.section import InputPath, Port, Section
+from schemas.config.section import InputPath, PerCluster, Port, Section
 from schemas.config.vllm import VllmConfig
 
 PauseMode = Literal["keep", "wait", "abort"]
@@ -23,9 +23,9 @@ class ServerConfig(Section):
 
 
 class ParallelConfig(Section):
-    tensor: PositiveInt = 1
+    tensor: PerCluster = 1
     """GPUs of each engine."""
-    data: PositiveInt = 1
+    data: PerCluster = 1
     """Engines of neighbouring ranks that form one vLLM data-parallel group, on one node or several. For MoE models."""
     expert: bool = False
     """Spread whole experts over the GPUs of a group, instead of slicing each."""

@@ -4,11 +4,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from schemas.config.section import CodeName, Section
+from schemas.config.section import CodeName, PerNode, Section
 
 
 class PackerConfig(Section):
-    processes: PositiveInt = 1
+    processes: PerNode = 1
     """Packers to start."""
     groups_per_step: PositiveInt = 32
     """Groups in one step."""

@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from schemas.config.section import CodeName, InputPath, Section, anchor_script, locate
+from schemas.config.section import CodeName, InputPath, PerNode, Section, anchor_script, locate
 from schemas.engine_api import MIN_TEMPERATURE
 from schemas.errors import ConfigError
 
@@ -112,7 +112,7 @@ class EvalConfig(Section):
     """Environments for evaluation alone, with the keys of `[env.NAME]`."""
     every: PositiveInt | None = None
     """Steps between evaluations. There is one before the first step and one after the last in any case."""
-    rollouts: PositiveInt = 1
+    rollouts: Annotated[int, Field(gt=0, le=32768)] = 1
     """Rollouts of each task."""
     temperature: NonNegativeFloat | None = None
     """0 is greedy, and any other is at least 0.01. Unset, `sampling.temperature`."""
@@ -198,7 +198,7 @@ def check_temperatures(sampling: SamplingConfig, evaluation: EvalConfig) -> None
 
 
 class RolloutsConfig(Section):
-    processes: PositiveInt = 1
+    processes: PerNode = 1
     """Workers to start."""
     group_size: Annotated[int, Field(ge=2)] = 8
     """Rollouts of one task."""
@@ -208,7 +208,7 @@ class RolloutsConfig(Section):
     """Drop a group that takes longer. An operator's pause does not count."""
     reward_timeout_s: PositiveFloat = 60
     """Drop a group when one call of its reward takes longer."""
-    reward_processes: PositiveInt = 4
+    reward_processes: PerNode = 4
     """Processes in which each worker calls an environment's plain reward. An async one needs none."""
     worker_timeout_s: PositiveFloat = 15
     """Issue a group again when its worker has been silent this long."""

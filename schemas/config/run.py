@@ -2,9 +2,9 @@
 
 from importlib.resources import files
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, ValidationInfo, model_validator
+from pydantic import Field, PositiveInt, ValidationInfo, model_validator
 
 from schemas.config.bus import BusConfig, RecordingConfig
 from schemas.config.inference import InferenceConfig
@@ -34,7 +34,7 @@ MAX_ROLLOUTS_PER_STEP = 32768
 class RunConfig(Section):
     max_steps: PositiveInt = 100
     """Steps to train."""
-    seed: NonNegativeInt = 0
+    seed: Annotated[int, Field(ge=0, le=2**64 - 1)] = 0
     """Decides the order of tasks, and any random weights."""
     model: ModelConfig
     env: Environments = Field(default_factory=dict)

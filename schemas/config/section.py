@@ -1,13 +1,50 @@
 """What every config section shares: frozen, strict about keys, and aware of where its file lives."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args, get_origin
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+
+LONGEST_TIME_S = 1e9
+"""31 years. A longer time stands for "never" too, and would overflow the clocks of threads, NATS and torch."""
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, validate_default=True, defer_build=True)
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        validate_default=True,
+        defer_build=True,
+        ser_json_inf_nan="constants",  # TOML has both, and a free table such as `args` may hold them.
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _a_boolean_is_no_number(cls, value: Any, info: ValidationInfo) -> Any:
+        entries = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+        flag = next((entry for entry in entries if isinstance(entry, bool)), None)
+        if flag is not None and takes_numbers(cls.model_fields[str(info.field_name)].annotation):
+            raise ValueError(f"expected a number, not {str(flag).lower()}")
+        return value
+
+    @field_validator("*")
+    @classmethod
+    def _a_time_fits_every_clock(cls, value: Any, info: ValidationInfo) -> Any:
+        is_time = isinstance(value, float) and str(info.field_name).endswith("_s")
+        return min(value, LONGEST_TIME_S) if is_time else value
+
+
+def takes_numbers(annotation: Any) -> bool:
+    """Whether a key of this type holds nothing but numbers: one, or a tuple or a table of them."""
+    members = get_args(annotation)
+    if get_origin(annotation) is Annotated:
+        return takes_numbers(members[0])
+    if get_origin(annotation) is dict:
+        return takes_numbers(members[1])
+    if members:
+        return all(takes_numbers(member) for member in members if member not in (type(None), ...))
+    return annotation in (int, float)
 
 
 def refuse_moved(table: Any, section: str, moved: dict[str, str]) -> Any:
@@ -53,3 +90,7 @@ InputPath = Annotated[Path, AfterValidator(_anchor)]
 CodeName = Annotated[str, AfterValidator(_anchor_code)]
 """A built-in's name, `module:name` or `path/to/file.py:name`."""
 Port = Annotated[int, Field(ge=0, le=65535)]
+PerNode = Annotated[int, Field(gt=0, le=1024)]
+"""A number of processes on one machine."""
+PerCluster = Annotated[int, Field(gt=0, le=16384)]
+"""A number of nodes, GPUs or processes in a whole run."""

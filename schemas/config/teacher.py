@@ -6,7 +6,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_va
 
 from schemas.config.inference import Url
 from schemas.config.model import TINY_MODEL, snapshot_of_name
-from schemas.config.section import InputPath, Port, Program, Section, locate
+from schemas.config.section import InputPath, PerCluster, PerNode, Port, Program, Section, locate
 from schemas.config.vllm import VllmRoleConfig
 
 _KEYS_OF_A_URL = {"url", "credential_file", "timeout_s"}
@@ -32,9 +32,9 @@ class TeacherConfig(Section):
     """`embedded` or `vllm`. Unset, `inference.engine`."""
     dtype: Literal["float32", "bfloat16"] | None = None
     """`float32` or `bfloat16`. Unset, `model.dtype`."""
-    replicas: PositiveInt = 1
+    replicas: PerNode = 1
     """Engines that serve the teacher."""
-    tensor_parallel: PositiveInt = 1
+    tensor_parallel: PerCluster = 1
     """For vLLM: GPUs of each replica."""
     max_num_seqs: PositiveInt = 256
     """Samples that one replica scores at once."""

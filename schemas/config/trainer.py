@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from schemas.config.section import CodeName, Section
+from schemas.config.section import CodeName, PerCluster, Section
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -50,7 +50,7 @@ class LossConfig(Section):
 
 
 class LoraConfig(Section):
-    rank: PositiveInt = 16
+    rank: Annotated[int, Field(gt=0, le=65536)] = 16
     """Of each adapter. With this section only the adapters train."""
     alpha: PositiveInt = 32
     """An adapter's product is scaled by `alpha / rank`."""
@@ -69,13 +69,13 @@ class LoraConfig(Section):
 
 
 class TrainerConfig(Section):
-    ranks: PositiveInt = 1
+    ranks: PerCluster = 1
     """Trainer processes, over all nodes. Several shard the model with FSDP2."""
-    replicas: PositiveInt = 1
+    replicas: PerCluster = 1
     """Copies of the model, each sharded over `ranks / replicas` consecutive ranks. With one on each node, only gradients cross the network, once an update."""
-    expert_parallel: PositiveInt = 1
+    expert_parallel: PerCluster = 1
     """Ranks that share out each layer's experts, and send tokens to them. It must divide `ranks / replicas` and the experts."""
-    context_parallel: PositiveInt = 1
+    context_parallel: PerCluster = 1
     """Consecutive ranks that share out the tokens of each micro-batch, for samples too long for one GPU. It must divide `ranks` and the attention heads."""
     loop: CodeName | None = None
     """Your own `train(config, session)`, in the place of rollbus's."""

@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from schemas.config.limits import check_limits
 from schemas.config.loading import load_config
 from schemas.config.run import RunConfig, demo_config_path
 from schemas.errors import EXIT_FAILED, EXIT_REFUSED, RollbusError, RunError, first_error
@@ -50,7 +51,9 @@ def open_run(config_path: Path | None, out: Path, overrides: Sequence[str] = ())
     run_dir = RunDir(out)
     run_dir.refuse_if_foreign()
     default = run_dir.config if run_dir.config.exists() else demo_config_path()
-    return load_config(config_path or default, overrides), run_dir
+    config = load_config(config_path or default, overrides)
+    check_limits(config)
+    return config, run_dir
 
 
 @contextmanager
