@@ -6,10 +6,14 @@ Always: `opened = trained + dropped + pending`.
 """
 
 from abc import ABC, abstractmethod
-from collections import Counter
-from dataclasses import dataclass
+from collections import Counter, OrderedDict
+from collections.abc import Container
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from bus.committed_steps import CommittedStep as CommittedStep
+from bus.committed_steps import CommittedSteps
 from schemas.events import (
     BatchesBuilt,
     Batching,
@@ -44,13 +48,6 @@ class Horizon(NamedTuple):
     """Earlier entries are not needed, except for the one in effect on each subject."""
     group: int
     """Every earlier group was trained by `step`, or dropped."""
-
-
-@dataclass(frozen=True)
-class CommittedStep:
-    manifest: StepCommitted
-    groups: list[GroupFinished]
-    """In the manifest's order."""
 
 
 class LedgerPart(ABC):
@@ -128,12 +125,17 @@ class RankLedger(LedgerPart):
 
 
 class Ledger(ControlLedger):
-    """The whole state of a run."""
+    """The whole state of a run.
+
+    Only `steps` and `built` grow from one checkpoint to the next. A service that neither builds steps nor trains on
+    them passes `holds_steps=False`: those two then stay empty, and the ledger's size is that of the pending groups.
+    """
 
     subject = ">"
 
-    def __init__(self) -> None:
+    def __init__(self, *, holds_steps: bool = True) -> None:
         super().__init__()
+        self._holds_steps = holds_steps
         self._in_effect: dict[str, int] = {}
         """By subject, the sequence of its last entry that counts."""
         self.model: ModelAnnounced | None = None
@@ -154,11 +156,13 @@ class Ledger(ControlLedger):
         self.finished: dict[int, GroupFinished] = {}
         self.failed: dict[int, GroupDropped] = {}
         """Groups that a worker dropped and that no decision lists yet."""
-        self.steps: dict[int, CommittedStep] = {}
+        self.steps = CommittedSteps()
         """The steps after the checkpoint."""
         self.built: dict[tuple[int, int, int], BatchesBuilt] = {}
         """By step, number of data ranks and data rank. Only those for the `Batching` that was last announced."""
-        self._opened_at: dict[int, int] = {}
+        self._last_built: BatchesBuilt | None = None
+        self._opened_at: OrderedDict[int, int] = OrderedDict()
+        """The sequence at which each group was opened that no decision lists yet. Both ids and sequences ascend."""
         self._horizons: dict[int, Horizon] = {}
 
     @property
@@ -183,6 +187,10 @@ class Ledger(ControlLedger):
         built = self.built.get((step, data_ranks, data_rank))
         return built if built and built.batching == batching else None
 
+    def first_pending_after(self, settled: Container[int]) -> int:
+        """The `Totals.first_pending` of a decision that trains or drops the groups `settled`."""
+        return next((group for group in self._opened_at if group not in settled), self.opened)
+
     def needed_from(self, subject: str) -> int:
         """The entries on `subject` before this sequence can go, and every reader still gets this ledger."""
         return min(self.horizon.sequence, self._in_effect.get(subject, self.last[subject]))
@@ -201,8 +209,8 @@ class Ledger(ControlLedger):
             case DropsCommitted() | StepCommitted():
                 self._apply_decision(event)
             case BatchesBuilt() if event.step > self.checkpoint_step:
-                if self.model is None or event.batching == self.model.batching:
-                    self.built.setdefault((event.step, event.ranks, event.rank), event)
+                if self._holds_steps and (self.model is None or event.batching == self.model.batching):
+                    self._add_built(event)
             case StepTrained():
                 self.trained = event
             case Evaluated():
@@ -245,21 +253,36 @@ class Ledger(ControlLedger):
     def _apply_decision(self, decision: Decision) -> None:
         totals = self.totals = decision.totals
         self.ends_run = decision.ends_run if isinstance(decision, DropsCommitted) else ""
-        # A reader of a trimmed log lacks the groups of steps that are behind the checkpoint.
-        if isinstance(decision, StepCommitted) and all(taken.group in self.finished for taken in decision.taken):
-            self.steps[totals.step] = CommittedStep(decision, [self.finished[taken.group] for taken in decision.taken])
         self.opened = max(self.opened, totals.opened)
-        pending = set(totals.pending)
-        for group in [group for group in self._opened_at if group < totals.opened and group not in pending]:
-            for groups in self._opened_at, self.running, self.started_at_step, self.finished, self.failed:
-                groups.pop(group, None)
+        taken = [each.group for each in decision.taken] if isinstance(decision, StepCommitted) else []
+        # A reader of a trimmed log lacks the groups of steps that are behind the checkpoint.
+        if self._holds_steps and isinstance(decision, StepCommitted) and all(each in self.finished for each in taken):
+            self.steps.add(decision, [self.finished[group] for group in taken])
+        for group in [*taken, *(drop.group for drop in decision.drops)]:
+            self._settle(group)
+        # Such a reader may also hold groups whose decisions it never saw. They are all older than the horizon's group,
+        # because ids are opened in order: the log has every later group's opening, and so its decision too.
+        first_pending = totals.first_pending
+        while self._opened_at and (oldest := next(iter(self._opened_at))) < first_pending:
+            self._settle(oldest)
         if isinstance(decision, StepCommitted):
-            sequence = min(self._opened_at.values(), default=self.sequence)
-            self._horizons[totals.step] = Horizon(totals.step, sequence, min(pending, default=totals.opened))
+            sequence = next(iter(self._opened_at.values()), self.sequence)
+            self._horizons[totals.step] = Horizon(totals.step, sequence, first_pending)
+
+    def _settle(self, group: int) -> None:
+        for groups in self._opened_at, self.running, self.started_at_step, self.finished, self.failed:
+            groups.pop(group, None)
+
+    def _add_built(self, built: BatchesBuilt) -> None:
+        """Keep the first copy. A step's ranks all have the same metrics and updates, which are held only once."""
+        if (last := self._last_built) and (last.metrics, last.updates) == (built.metrics, built.updates):
+            built = replace(built, metrics=last.metrics, updates=last.updates)
+        self._last_built = built
+        self.built.setdefault((built.step, built.ranks, built.rank), built)
 
     def _forget_through(self, checkpoint: CheckpointSaved) -> None:
         self.checkpoint = checkpoint
         self.horizon = self._horizons.get(checkpoint.step, self.horizon)
         self._horizons = {step: horizon for step, horizon in self._horizons.items() if step > checkpoint.step}
-        self.steps = {step: committed for step, committed in self.steps.items() if step > checkpoint.step}
+        self.steps.forget_through(checkpoint.step)
         self.built = {key: built for key, built in self.built.items() if built.step > checkpoint.step}

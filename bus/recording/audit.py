@@ -105,7 +105,11 @@ class _Count:
         self._unsettled -= {*taken, *dropped}
         if self._whole and not self._problems:  # One fault would show again in all later books.
             pending = {group for group in self._unsettled if group < totals.opened}
-            self._note(pending ^ set(totals.pending), f"the books of step {totals.step} lose track of group")
+            lost = pending ^ set(totals.listed_pending)
+            if totals.settled_before is not None:
+                first = min(pending, default=totals.opened)
+                lost = set() if first == totals.settled_before else {min(first, totals.settled_before)}
+            self._note(lost, f"the books of step {totals.step} lose track of group")
             if (totals.trained, sum(totals.dropped.values())) != (len(self._trained), len(self._dropped)):
                 self._problems.append(f"the totals in the books of step {totals.step} are not those of its events")
 

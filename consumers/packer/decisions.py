@@ -1,14 +1,16 @@
 """What a packer should commit next, as a pure function of the ledger."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import chain, islice
 
 from bus.ledger import Ledger
 from consumers.packer.checks import NO_SIGNAL
-from consumers.packer.rank_plan import plan_ranks
+from consumers.packer.rank_plan import plan_for_manifest
 from consumers.packer.stragglers import must_wait_for
 from consumers.packer.updates import ONE_UPDATE, UpdateSplitter
+from consumers.packer.waiting import WaitingGroups
 from schemas.config.packer import PackerConfig
 from schemas.events import (
     PLAIN_BATCHING,
@@ -22,10 +24,16 @@ from schemas.events import (
     Totals,
 )
 
+# These limits make every decision fit in one event. At worst a manifest has 410 KB of groups and advantages, 100 KB
+# of updates, 270 KB of plan, 100 KB of drops and 30 KB of totals.
+_DROPS_IN_A_MANIFEST = 128
+"""Any more go ahead of it in a decision of their own."""
 _DROPS_IN_A_DECISION = 512
-"""With their details they must fit in one event."""
 _REASON_BYTES = 256
 _DETAIL_BYTES = 500
+MAX_COUNTED_REASONS = 100
+"""Environments make up reasons. The totals count those beyond this many as `OTHER_REASONS`."""
+OTHER_REASONS = "other"
 
 
 @dataclass(frozen=True)
@@ -44,52 +52,60 @@ def decide(
     data_ranks: int,
     splitter: UpdateSplitter = ONE_UPDATE,
 ) -> Decision | Stragglers | None:
-    """Choose the next step, or drops to commit, or to wait. `verdicts` has the result of each finished group's checks."""
-    step, size = ledger.totals.step + 1, config.groups_per_step
-    if step > max_steps or ledger.ends_run:
+    """Choose the next step, or drops to commit, or to wait. `verdicts` has the result of each finished group's checks.
+
+    This sorts every waiting group afresh. A running packer keeps its `WaitingGroups`, and calls the two halves itself.
+    """
+    if ledger.totals.step >= max_steps or ledger.ends_run:
         return None
-    fresh, rejected = _sort_out(ledger, verdicts, step, config.lag_limit)
-    dropped: list[Drop | GroupDropped] = [*rejected, *ledger.failed.values()]
-    drops = [Drop(drop.group, _clip(drop.reason, _REASON_BYTES), _clip(drop.detail, _DETAIL_BYTES)) for drop in dropped]
-    is_full = len(fresh) >= size
-    stragglers = _stragglers(ledger, verdicts, fresh, config) if is_full and config.late_groups == "wait" else []
-    if is_full and not stragglers and len(drops) <= _DROPS_IN_A_DECISION:
-        taken = fresh[:size]
-        groups = [ledger.finished[group.group] for group in taken]
-        batching, split = ledger.model.batching if ledger.model else PLAIN_BATCHING, splitter.split(step, size)
-        plan = plan_ranks(step, groups, taken, config, batching=batching, data_ranks=data_ranks, split=split)
-        totals, filtered = totals_after(ledger, taken, drops), _filtered_rewards(ledger, drops)
-        return StepCommitted(taken=taken, drops=drops, plan=plan, totals=totals, filtered=filtered)
+    waiting = WaitingGroups(ledger, config.lag_limit, verdicts)
+    step = decide_step(ledger, waiting, config, data_ranks=data_ranks, splitter=splitter)
+    return step if isinstance(step, StepCommitted) else decide_drops(ledger, waiting, config) or step
+
+
+def decide_step(
+    ledger: Ledger, waiting: WaitingGroups, config: PackerConfig, *, data_ranks: int, splitter: UpdateSplitter
+) -> StepCommitted | Stragglers | None:
+    """Make the next step's manifest, or name the groups that it waits for. It costs nothing until a step is full."""
+    step, size = ledger.totals.step + 1, config.groups_per_step
+    if len(waiting.fresh) < size:
+        return None
+    fresh = sorted(waiting.fresh.values(), key=lambda each: (ledger.finished[each.group].oldest_step, each.group))
+    if config.late_groups == "wait" and (stragglers := _stragglers(ledger, waiting.unchecked, fresh, config)):
+        return Stragglers(stragglers)
+    if len(waiting.rejected) + len(ledger.failed) > _DROPS_IN_A_MANIFEST:
+        return None
+    taken, drops = fresh[:size], _drops(ledger, waiting)
+    groups = [ledger.finished[group.group] for group in taken]
+    batching, split = ledger.model.batching if ledger.model else PLAIN_BATCHING, splitter.split(step, size)
+    plan = plan_for_manifest(step, groups, taken, config, batching=batching, data_ranks=data_ranks, split=split)
+    totals, filtered = totals_after(ledger, taken, drops), _filtered_rewards(ledger, drops)
+    return StepCommitted(taken=taken, drops=drops, plan=plan, totals=totals, filtered=filtered)
+
+
+def decide_drops(ledger: Ledger, waiting: WaitingGroups, config: PackerConfig) -> DropsCommitted | None:
+    """List the drops that should not wait for the next manifest, at a cost in proportion to their number."""
     # A group that a worker dropped has freed its slot already, so those may wait to be listed.
-    if rejected or len(drops) >= min(size, _DROPS_IN_A_DECISION):
-        drops = drops[:_DROPS_IN_A_DECISION]
-        return DropsCommitted(drops=drops, totals=totals_after(ledger, [], drops))
-    return Stragglers(stragglers) if stragglers else None
+    if not waiting.rejected and len(ledger.failed) < min(config.groups_per_step, _DROPS_IN_A_MANIFEST):
+        return None
+    drops = _drops(ledger, waiting)
+    return DropsCommitted(drops=drops, totals=totals_after(ledger, [], drops))
 
 
-def _sort_out(
-    ledger: Ledger, verdicts: Mapping[int, AcceptedGroup | Drop], step: int, lag_limit: int
-) -> tuple[list[AcceptedGroup], list[Drop]]:
-    """Split the checked groups into those that `step` may train on, oldest first, and those to drop."""
-    fresh, rejected = [], []
-    for number, verdict in verdicts.items():
-        if (group := ledger.finished.get(number)) is None:
-            continue
-        if isinstance(verdict, Drop):
-            rejected.append(verdict)
-        elif (lag := step - 1 - group.oldest_step) > lag_limit:
-            rejected.append(Drop(number, "stale", f"{lag} steps behind at step {step}"))
-        else:
-            fresh.append(verdict)
-    return sorted(fresh, key=lambda each: (ledger.finished[each.group].oldest_step, each.group)), rejected
+def _drops(ledger: Ledger, waiting: WaitingGroups) -> list[Drop]:
+    dropped: Iterable[Drop | GroupDropped] = chain(waiting.rejected.values(), ledger.failed.values())
+    return [
+        Drop(drop.group, _clip(drop.reason, _REASON_BYTES), _clip(drop.detail, _DETAIL_BYTES))
+        for drop in islice(dropped, _DROPS_IN_A_DECISION)
+    ]
 
 
 def _stragglers(
-    ledger: Ledger, verdicts: Mapping[int, AcceptedGroup | Drop], fresh: list[AcceptedGroup], config: PackerConfig
+    ledger: Ledger, unchecked: Iterable[int], fresh: list[AcceptedGroup], config: PackerConfig
 ) -> list[int]:
     size, allowance = config.groups_per_step, config.max_policy_lag + 1
-    unchecked = {number: group.oldest_step for number, group in ledger.finished.items() if number not in verdicts}
-    unfinished = {number: oldest + allowance for number, oldest in (ledger.started_at_step | unchecked).items()}
+    oldest_steps = ledger.started_at_step | {number: ledger.finished[number].oldest_step for number in unchecked}
+    unfinished = {number: oldest + allowance for number, oldest in oldest_steps.items()}
     deadlines = [ledger.finished[each.group].oldest_step + allowance for each in fresh]
     return must_wait_for(
         unfinished, deadlines[size:], step=ledger.totals.step + 1, step_size=size, latest_taken=deadlines[size - 1]
@@ -105,6 +121,14 @@ def _filtered_rewards(ledger: Ledger, drops: list[Drop]) -> dict[str, RewardSum]
     return sums
 
 
+def _count_reasons(earlier: dict[str, int], drops: list[Drop]) -> dict[str, int]:
+    counts = Counter(earlier)
+    for drop in drops:
+        has_room = drop.reason in counts or len(counts) < MAX_COUNTED_REASONS
+        counts[drop.reason if has_room else OTHER_REASONS] += 1
+    return dict(counts)
+
+
 def _clip(text: str, size: int) -> str:
     """Cut `text` to at most `size` bytes of valid UTF-8, which a user's error message need not be."""
     return text.encode(errors="replace")[:size].decode(errors="ignore")
@@ -116,7 +140,7 @@ def totals_after(ledger: Ledger, taken: list[AcceptedGroup], drops: list[Drop]) 
         step=ledger.totals.step + 1 if taken else ledger.totals.step,
         opened=ledger.opened,
         trained=ledger.totals.trained + len(taken),
-        dropped=dict(Counter(ledger.totals.dropped) + Counter(drop.reason for drop in drops)),
-        pending=sorted({*ledger.running, *ledger.finished, *ledger.failed} - settled),
+        dropped=_count_reasons(ledger.totals.dropped, drops),
+        settled_before=ledger.first_pending_after(settled),
         filtered={} if taken else _filtered_rewards(ledger, drops),
     )

@@ -25,6 +25,28 @@ class _Leaf(NamedTuple):
     """How many first tokens it has in common with the leaf before it."""
 
 
+MAX_LISTED_PLACES = 65_536
+"""The most samples and fillers that a manifest lists. Each takes up to 4 bytes."""
+
+
+def plan_for_manifest(
+    step: int,
+    groups: Sequence[GroupFinished],
+    taken: Sequence[AcceptedGroup],
+    config: PackerConfig,
+    *,
+    batching: Batching,
+    data_ranks: int,
+    split: Split,
+) -> RankPlan:
+    """As `plan_ranks`, but a step with too many samples gets only its updates. Whoever builds it plans the rest."""
+    most_fillers = data_ranks * max(len(split), 1)
+    if _first_samples(groups)[-1] + most_fillers <= MAX_LISTED_PLACES:
+        return plan_ranks(step, groups, taken, config, batching=batching, data_ranks=data_ranks, split=split)
+    updates = [PlannedUpdate(members, 0) for members in split]
+    return RankPlan(max_tokens=config.max_tokens, ranks=[], updates=updates, batching=batching)
+
+
 def plan_ranks(
     step: int,
     groups: Sequence[GroupFinished],

@@ -20,7 +20,7 @@ class Retention:
 
     def note(self, event: Event) -> None:
         if self._keep_steps is not None and isinstance(event, StepCommitted):
-            self._first_pending[event.step] = min(event.totals.pending, default=event.totals.opened)
+            self._first_pending[event.step] = event.totals.first_pending
 
     def first_kept_group(self, checkpoint_step: int) -> int:
         old = [step for step in self._first_pending if step <= checkpoint_step - (self._keep_steps or 0)]

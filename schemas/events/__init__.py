@@ -24,6 +24,7 @@ from schemas.events.decisions import (
     batches_subject,
 )
 from schemas.events.groups import (
+    MAX_GROUPS_OPENED,
     SKIP_REASONS,
     SKIPPED_EASY,
     SKIPPED_HARD,
@@ -34,6 +35,7 @@ from schemas.events.groups import (
     Rollout,
     Sample,
     Span,
+    released,
 )
 from schemas.events.training import (
     CheckpointSaved,
@@ -47,6 +49,7 @@ from schemas.events.training import (
 
 __all__ = [
     "MAX_EVENT_BYTES",
+    "MAX_GROUPS_OPENED",
     "PLAIN_BATCHING",
     "SKIPPED_EASY",
     "SKIPPED_HARD",
@@ -92,4 +95,5 @@ __all__ = [
     "is_label",
     "label_step",
     "new_label",
+    "released",
 ]

@@ -40,21 +40,26 @@ class RewardSum(Struct, frozen=True, array_like=True):
         return RewardSum(self.total + sum(rewards), self.rollouts + len(rewards))
 
 
-class Totals(Struct, frozen=True, kw_only=True):
-    """The totals after a packer's decision, from which a reader can go on without any earlier one."""
+class Totals(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The totals after a packer's decision. Their size does not depend on how many groups are pending."""
 
     step: Count = 0
     opened: Count = 0
     trained: Count = 0
     dropped: dict[str, int] = {}
-    pending: list[Count] = []
+    settled_before: Count | None = None
+    """Read it as `first_pending`. None in formats 1 and 2, which have `listed_pending` in its place."""
+    listed_pending: list[Count] = field(default_factory=list, name="pending")
+    """In formats 1 and 2, every pending group."""
     filtered: dict[str, RewardSum] = {}
     """By environment, the rewards of the groups dropped as `no_signal` since the last step."""
 
     @property
     def first_pending(self) -> int:
-        """Of a step's totals: every group before this one was trained or dropped."""
-        return min(self.pending, default=self.opened)
+        """The oldest pending group, or `opened` if there is none. Every group before it was trained or dropped."""
+        if self.settled_before is None:
+            return min(self.listed_pending, default=self.opened)
+        return self.settled_before
 
 
 class Drop(Struct, frozen=True, array_like=True):
@@ -75,13 +80,16 @@ class PlannedUpdate(Struct, frozen=True, array_like=True):
     groups: list[Count]
     """Indices into the step's groups."""
     micro_batches: Count
-    """How many of each rank's micro-batches, after those of the earlier updates, hold these groups."""
+    """How many of each rank's micro-batches, after those of the earlier updates, hold these groups. 0 without `ranks`."""
 
 
 class RankPlan(Struct, frozen=True, kw_only=True):
     max_tokens: int
     ranks: list[list[list[Count]]]
-    """For each data rank its micro-batches, each a list of indices into the step's samples, in the order of its groups."""
+    """For each data rank its micro-batches, each a list of indices into the step's samples, in the order of its groups.
+
+    Empty in the manifest of a step with too many samples to list. Packers then work it out from the step's groups.
+    """
     updates: list[PlannedUpdate] = []
     """Empty for a step of one update."""
     batching: Batching = PLAIN_BATCHING

@@ -1,6 +1,6 @@
 """Events from workers: groups opened, finished and given up."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
@@ -18,6 +18,16 @@ class GroupsOpened(BaseEvent, frozen=True, kw_only=True):
     groups: list[Count]
     served_step: Count | None = None
     """The step of the oldest weights that can sample these groups. None when they are released."""
+
+
+MAX_GROUPS_OPENED = 65_536
+"""So many ids fit in one `GroupsOpened`."""
+
+
+def released(groups: Sequence[int]) -> list[GroupsOpened]:
+    """Return the events that offer `groups` to any worker, however many there are."""
+    starts = range(0, len(groups), MAX_GROUPS_OPENED)
+    return [GroupsOpened(worker="", groups=list(groups[start : start + MAX_GROUPS_OPENED])) for start in starts]
 
 
 class Span(Struct, frozen=True, array_like=True, gc=False):

@@ -1,7 +1,8 @@
 import pytest
+from msgspec.structs import replace
 
 from bus.ledger import Ledger
-from schemas.events import EnginesReported, EngineState, StepCommitted
+from schemas.events import Decision, EnginesReported, EngineState, StepCommitted
 from tests.bus.histories import History, dropped, finished, opened, random_history, summary, weights
 
 
@@ -29,6 +30,47 @@ def test_a_reader_of_a_trimmed_log_gets_the_same_ledger(seed):
                 late.apply(*entry)
             assert (summary(late), late.horizon, late.last) == (summary(whole), whole.horizon, whole.last)
     assert len(log) < len(history.events)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_reader_may_start_anywhere_up_to_the_horizon_or_miss_any_stretch_before_it(seed):
+    history = random_history(seed, moves=250)
+    whole, entries = history.ledger, [(number, each.subject, each) for number, each in enumerate(history.events, 1)]
+    assert whole.horizon.sequence > 1
+    for start in range(1, whole.horizon.sequence + 1):
+        for read_before in 0, start // 2:
+            late = Ledger()
+            for sequence, subject, event in entries:
+                if sequence <= read_before or sequence >= min(start, whole.needed_from(subject)):
+                    late.apply(sequence, subject, event)
+            assert (summary(late), late.horizon) == (summary(whole), whole.horizon)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_totals_that_list_their_pending_groups_give_the_same_ledger(seed):
+    new, old = Ledger(), Ledger()
+    for sequence, event in enumerate(random_history(seed).events, start=1):
+        new.apply(sequence, event.subject, event)
+        if isinstance(event, Decision):
+            pending = sorted(each for each in [*new.running, *new.finished, *new.failed] if each < event.totals.opened)
+            event = replace(event, totals=replace(event.totals, settled_before=None, listed_pending=pending))
+        old.apply(sequence, event.subject, event)
+        assert (old.running, old.finished, old.failed, old.horizon) == (
+            new.running,
+            new.finished,
+            new.failed,
+            new.horizon,
+        )
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_ledger_without_steps_differs_in_nothing_else(seed):
+    whole, lean = Ledger(), Ledger(holds_steps=False)
+    for sequence, event in enumerate(random_history(seed).events, start=1):
+        for ledger in whole, lean:
+            ledger.apply(sequence, event.subject, event)
+        assert summary(lean) == summary(whole) | {"steps": {}, "built": {}}
+        assert lean.needed_from(event.subject) == whole.needed_from(event.subject)
 
 
 def test_the_first_result_of_a_group_counts():

@@ -56,7 +56,7 @@ def test_a_run_with_lag_0_and_half_its_groups_dropped_ends(launch):
     assert books.trained == 4 * 32
     assert books.dropped.keys() == {"odd"}
     assert 0.35 < books.dropped["odd"] / books.opened < 0.65
-    assert books.opened == books.trained + books.dropped["odd"] + len(books.pending)
+    assert books.first_pending <= books.trained + books.dropped["odd"] <= books.opened
 
 
 @pytest.mark.runs

@@ -22,6 +22,7 @@ class Run:
         self.ledger = Ledger()
         self.watch = DropWatch(self.ledger, self.config.rollouts)
         self.verdicts = {}
+        self.pending_after = {}
 
     def append(self, event):
         data = encode_event(event)
@@ -56,6 +57,7 @@ class Run:
             if isinstance(decision, Stragglers):
                 break
             self.append(decision)
+            self.pending_after[id(decision)] = [*self.ledger.running, *self.ledger.finished, *self.ledger.failed]
             decisions.append(decision)
         return decisions
 
@@ -118,7 +120,8 @@ def test_the_books_balance_and_no_group_is_settled_twice_or_trained_stale(seed):
             settled += trained + [drop.group for drop in decision.drops]
             reasons.update(drop.reason for drop in decision.drops)
             assert all(books.step - 1 - sampled_at[group] <= 1 for group in trained)
-            assert sorted(settled + books.pending) == list(range(books.opened))
+            assert sorted([*settled, *run.pending_after[id(decision)]]) == list(range(books.opened))
+            assert books.first_pending == min(set(range(books.opened + 1)) - set(settled))
             assert (books.trained, books.dropped) == (3 * books.step, reasons)
 
     assert set(reasons) == {"env_failed", "malformed", "stale"}
@@ -135,7 +138,7 @@ def test_a_flood_of_drops_with_any_text_is_committed_in_events_that_fit():
 
     run.commit()
 
-    assert (run.ledger.totals.step, sum(run.ledger.totals.dropped.values()), run.ledger.totals.pending) == (1, 602, [])
+    assert (run.ledger.totals.step, sum(run.ledger.totals.dropped.values()), run.ledger.pending) == (1, 602, 0)
 
 
 def test_too_many_routing_drops_stop_the_run_and_say_why():

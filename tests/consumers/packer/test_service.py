@@ -138,7 +138,7 @@ async def test_racing_packers_commit_each_step_once(joined):
     steps = [decision for decision in decisions if isinstance(decision, StepCommitted)]
     assert [step.step for step in steps] == list(range(1, 11))
     assert Counter(group.group for step in steps for group in step.taken) == {n: 1 for n in range(35) if n % 7}
-    assert (steps[-1].totals.dropped, steps[-1].totals.pending) == ({"env_failed": 5}, [])
+    assert (steps[-1].totals.dropped, steps[-1].totals.first_pending) == ({"env_failed": 5}, 35)
 
 
 async def test_a_later_packer_builds_a_committed_step_for_another_number_of_ranks(joined):
