@@ -17,7 +17,7 @@ def main(config: RunConfig, run_dir: RunDir, name: str | None) -> None:
     with run_dir.exclusive("monitor"):
         sinks = configured_sinks(config.monitor, run_dir, _without_secrets(config))
         with feeding_sinks(sinks, run_dir, config.supervisor.stop_timeout_s) as observer:
-            serve(monitor, Ledger(), config, run_dir, role="monitor", name=name, observer=observer)
+            serve(monitor, Ledger(holds_steps=False), config, run_dir, role="monitor", name=name, observer=observer)
 
 
 def _without_secrets(config: RunConfig) -> dict[str, Any]:

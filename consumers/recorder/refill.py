@@ -15,12 +15,12 @@ from schemas.events import (
     Evaluated,
     Event,
     GroupFinished,
-    GroupsOpened,
     RunFinished,
     SetAside,
     StepCommitted,
     StepTrained,
     WeightsPublished,
+    released,
 )
 
 
@@ -44,8 +44,7 @@ def plan_refill(recording: Recording, files: PayloadFiles) -> Refill:
             continue
         if refilled := _for_a_new_broker(event):
             events.append(refilled)
-    if ledger.running:
-        events.append(GroupsOpened(worker="", groups=sorted(ledger.running)))
+    events += released(sorted(ledger.running))
     return Refill(abandoned, events)
 
 

@@ -37,7 +37,9 @@ async def record(config: RunConfig, run_dir: RunDir, name: str | None) -> None:
         streams, writer, recorded = await _open_log(
             connection, run_dir, RunConfigured(toml=dump_shareable_config(config))
         )
-        service = Service(Ledger(), streams, run_dir, resolve_mode(run_dir, config.max_steps), heartbeat)
+        service = Service(
+            Ledger(holds_steps=False), streams, run_dir, resolve_mode(run_dir, config.max_steps), heartbeat
+        )
         retention = Retention(config.recording.keep_steps, config.checkpoint.keep)
         task_rewards = TaskRewards(config.difficulty)
         task_rewards.load(run_dir)

@@ -17,7 +17,7 @@ from schemas.config.loading import dump_config
 from schemas.config.packer import PackerConfig
 from schemas.config.run import RunConfig
 from schemas.errors import ConfigError, RunError
-from schemas.events import AcceptedGroup, CheckpointSaved, Drop, Event, GroupsOpened, StepCommitted
+from schemas.events import AcceptedGroup, CheckpointSaved, Drop, Event, StepCommitted, released
 from schemas.runtime.files import move_into_place
 from schemas.runtime.mode import ReplayPlan
 from schemas.runtime.run_dir import RunDir
@@ -120,7 +120,7 @@ def _events(history: History, packer: PackerConfig, steps: range) -> Iterator[Ev
         manifest, groups = history.step(step), []
         while unopened and unopened[0] < manifest.totals.opened:
             groups.append(unopened.popleft())
-        yield GroupsOpened(worker="", groups=groups)
+        yield from released(groups)
         yield from history.groups_of(step)
         yield replace(manifest, drops=[], taken=_advantages(history, packer, manifest) if rescored else manifest.taken)
 

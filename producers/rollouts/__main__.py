@@ -10,7 +10,7 @@ from schemas.runtime.run_dir import RunDir
 @name_option
 def main(config: RunConfig, run_dir: RunDir, name: str | None) -> None:
     """Generate groups of rollouts through the router, score them and publish them. Any number may run."""
-    serve(work, Ledger(), config, run_dir, role="rollouts", name=name)
+    serve(work, Ledger(holds_steps=False), config, run_dir, role="rollouts", name=name)
 
 
 if __name__ == "__main__":

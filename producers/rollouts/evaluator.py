@@ -107,7 +107,7 @@ def main(config: RunConfig, run_dir: RunDir, name: str | None) -> None:
     if not config.evaluates:
         raise ConfigError("the config has nothing to evaluate on; add [eval.env.NAME], or set env.NAME.holdout")
     with run_dir.exclusive("evaluator"):
-        serve(evaluate, Ledger(), config, run_dir, role="rollouts", name=name)
+        serve(evaluate, Ledger(holds_steps=False), config, run_dir, role="rollouts", name=name)
 
 
 if __name__ == "__main__":

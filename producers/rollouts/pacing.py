@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from bus.ledger import Ledger
 from schemas.config.packer import PackerConfig
+from schemas.events import MAX_GROUPS_OPENED
 
 
 def groups_to_open(
@@ -32,5 +33,5 @@ def groups_to_open(
     if packer.late_groups == "wait":  # A step may be waiting for these, and then no room would ever come.
         room = max(room, sum(group in ledger.started_at_step for group in orphans))
     share = min(math.ceil((len(ledger.running) - len(orphans) + room) / workers), max_in_flight)
-    count = max(min(room, share - held), 0)
+    count = max(min(room, share - held, MAX_GROUPS_OPENED), 0)
     return [*orphans, *range(ledger.opened, ledger.opened + count)][:count]
