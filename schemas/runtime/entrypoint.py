@@ -2,7 +2,6 @@
 
 import logging
 import sys
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +13,7 @@ from schemas.config.limits import check_limits
 from schemas.config.loading import load_config
 from schemas.config.run import RunConfig, demo_config_path
 from schemas.errors import EXIT_FAILED, EXIT_REFUSED, RollbusError, RunError, first_error
+from schemas.runtime.escaping import escape_logs, print_exception, spell_out_controls
 from schemas.runtime.gc_tuning import tune_gc
 from schemas.runtime.limits import raise_limits
 from schemas.runtime.options import set_option
@@ -34,7 +34,7 @@ def service_command(function: Callable[..., None]) -> click.Command:
     )
     @set_option
     def command(config_path: Path | None, out: Path, overrides: Sequence[str], **options: Any) -> None:
-        logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+        escape_logs()
         logging.getLogger("rollbus").setLevel(logging.INFO)
         tune_gc()
         raise_limits()
@@ -64,9 +64,9 @@ def reporting_errors() -> Iterator[None]:
     except (RollbusError, ModuleNotFoundError, ExceptionGroup) as raised:
         error = first_error(raised)
         if isinstance(error, ModuleNotFoundError):  # No restart would bring the package.
-            traceback.print_exception(error)
+            print_exception(error)
             error = RunError(f"{error}. Install it for {sys.executable}")
         if not isinstance(error, RollbusError):
             raise
-        click.echo(f"error: {error}", err=True)
+        click.echo(spell_out_controls(f"error: {error}"), err=True)
         sys.exit(EXIT_FAILED if error.retryable else EXIT_REFUSED)
