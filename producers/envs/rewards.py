@@ -2,21 +2,20 @@
 
 import asyncio
 import inspect
-import multiprocessing
-import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
-from pebble import ProcessExpired, ProcessPool
-
 from producers.envs.api import DropGroup, Reply, Score, Task
 from producers.envs.builtin_rewards import REWARDS, reads_reasoning
 from producers.envs.reward_calls import Arguments, find_call
+from producers.envs.reward_pool import RewardPool
 from producers.envs.scores import plain_score, plain_scores
 from schemas.config.rollouts import RolloutsConfig
 from schemas.errors import ConfigError
+from schemas.runtime.escaping import print_exception
 from schemas.runtime.user_code import load_callable
 
 
@@ -56,16 +55,14 @@ class Reward:
         self._in_process = name == "exact_match" or any(
             map(inspect.iscoroutinefunction, (function, type(function).__call__))
         )
-        self._pool: ProcessPool | None = None
+        self._pool = RewardPool(name, partial(_prepare, name), limits)
         self._slots_by_task: WeakValueDictionary[int, asyncio.Semaphore] = WeakValueDictionary()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        if self._pool:
-            self._pool.stop()  # type: ignore[no-untyped-call]
-            await asyncio.to_thread(self._pool.join)
+        await self._pool.close()
 
     async def score(self, reply: Reply, task: Task) -> Score:
         """Return the reward of a reply. Raises `DropGroup` if the function fails or takes too long."""
@@ -104,18 +101,10 @@ class Reward:
             raise DropGroup("reward_failed", f"{type(error).__name__}: {error}") from error
 
     async def _call_in_pool(self, arguments: Arguments, read: Callable[[Any], Any]) -> Any:
-        if self._pool is None:
-            context: Any = multiprocessing.get_context("spawn")
-            self._pool = ProcessPool(
-                self._limits.reward_processes, initializer=_load, initargs=[self._name], context=context
-            )
-        call = self._pool.schedule(_call, [self._name, arguments, read], timeout=self._limits.reward_timeout_s)
         try:
-            result = await asyncio.wrap_future(call)
+            result = await self._pool.call(_call, self._name, arguments, read)
         except TimeoutError:
             raise self._timeout_drop() from None
-        except ProcessExpired as error:
-            raise DropGroup("reward_failed", f"its process ended with code {error.exitcode}") from None
         if isinstance(result, tuple):
             raise DropGroup(*result)
         return result
@@ -126,6 +115,12 @@ class Reward:
 
 def _load(name: str, key: str = "reward") -> Callable[..., Any]:
     return load_callable(name, key=key, builtins=REWARDS)
+
+
+def _prepare(name: str) -> None:
+    """Import the reward in a new process of the pool. If that fails, the first call fails too, and says why."""
+    with suppress(ConfigError):
+        _load(name)
 
 
 def _call(name: str, arguments: Arguments, read: Callable[[Any], Any]) -> Any:
@@ -139,5 +134,5 @@ def _call(name: str, arguments: Arguments, read: Callable[[Any], Any]) -> Any:
     except DropGroup as drop:
         return drop.reason, drop.detail
     except (Exception, SystemExit) as error:
-        traceback.print_exc()
+        print_exception(error)
         return "reward_failed", f"{type(error).__name__}: {error}"

@@ -210,6 +210,8 @@ class RolloutsConfig(Section):
     """Drop a group when one call of its reward takes longer."""
     reward_processes: PerNode = 4
     """Processes in which each worker calls an environment's plain reward. An async one needs none."""
+    reward_leak_mb: PositiveFloat = 256
+    """Replace one of those processes when its memory has grown by this much since the end of its first call."""
     worker_timeout_s: PositiveFloat = 15
     """Issue a group again when its worker has been silent this long."""
     max_drop_fraction: Annotated[float, Field(gt=0, le=1)] = 0.9
