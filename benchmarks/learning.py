@@ -11,7 +11,7 @@ from pathlib import Path
 
 import click
 
-from bus.recording.segments import Recording
+from bus.recording.reader import Recording
 from schemas.events import Evaluated, GroupFinished
 from schemas.runtime.run_dir import RunDir
 

@@ -10,7 +10,7 @@ from benchmarks.meter import Figures, Meter, peak_bytes
 from benchmarks.rig import Rig
 from benchmarks.workloads import GROUP_SIZE, LAYOUT, PROMPT, VOCAB, Arrivals, Sample, Workload, plan_figures, raw_bytes
 from bus.ledger import LedgerPart
-from bus.recording.segments import Recording
+from bus.recording.reader import Recording
 from bus.service import Service
 from consumers.trainer.client.batches import Step
 from consumers.trainer.client.bus_thread import BusThread

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from bus.recording.segments import Recording
+from bus.recording.index import Mark
+from bus.recording.reader import Recording
 from schemas.config.loading import load_config, parse_config
 from schemas.config.run import RunConfig
 from schemas.errors import ConfigError
-from schemas.events import Event, RunConfigured, StepTrained
+from schemas.events import RunConfigured, StepTrained
 from schemas.runtime.files import write_atomically
 from schemas.runtime.run_dir import RunDir
 
@@ -16,17 +17,17 @@ ConfigSource = Path | RunConfigured
 
 
 class ConfigHistory:
-    def __init__(self, run_dir: RunDir) -> None:
-        self._run_dir = run_dir
-        self._latest: RunConfigured | None = None
-        self._by_step: dict[int, RunConfigured] = {}
-
-    def note(self, event: Event) -> None:
-        """Note the next recorded event. A step that was trained again has its later config."""
-        if isinstance(event, RunConfigured):
-            self._latest = event
-        elif isinstance(event, StepTrained) and self._latest:
-            self._by_step[event.step] = self._latest
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self._run_dir = recording.run_dir
+        self._latest: Mark | None = None
+        self._by_step: dict[int, Mark] = {}
+        """A step that was trained again has its later config."""
+        for mark in recording.index.marks(RunConfigured.topic, StepTrained.topic):
+            if mark.topic == RunConfigured.topic:
+                self._latest = mark
+            elif self._latest:
+                self._by_step[mark.step] = self._latest
 
     def source_of(self, step: int) -> ConfigSource:
         """Find the config of `step`.
@@ -34,9 +35,11 @@ class ConfigHistory:
         It is `config.toml` while that has the step's settings, since a user who moves a run's inputs corrects their
         paths in that file.
         """
-        if (recorded := self._by_step.get(step)) and self._latest:
+        if step in self._by_step and self._latest:
+            recorded = self._recording.event(self._by_step[step], RunConfigured)
+            latest = self._recording.event(self._latest, RunConfigured)
             then, present = self.load(recorded), self.load(self._run_dir.config)
-            changed_by_a_resume = _training(then) != _training(self.load(self._latest))
+            changed_by_a_resume = _training(then) != _training(self.load(latest))
             # A resume that is still queued has written the file, and not yet its event.
             changed_in_the_file = _training(_without_folders(then)) != _training(_without_folders(present))
             return recorded if changed_by_a_resume or changed_in_the_file else self._run_dir.config
@@ -60,16 +63,14 @@ def keep_outgoing_config(run_dir: RunDir, incoming: RunConfig, recording: Record
     with suppress(ConfigError):
         if _training(load_config(run_dir.config)) == _training(incoming):
             return
-        step = recording.ledger().checkpoint_step
+        step = recording.checkpoint_step()
         if step and _first_step_is_unconfigured(recording) and not run_dir.config_until(step).exists():
             write_atomically(run_dir.config_until(step), run_dir.config.read_bytes())
 
 
 def _first_step_is_unconfigured(recording: Recording) -> bool:
-    for _, record in recording.history():
-        if isinstance(record.event, RunConfigured | StepTrained):
-            return isinstance(record.event, StepTrained)
-    return False
+    marks = recording.index.marks(RunConfigured.topic, StepTrained.topic)
+    return bool(marks) and marks[0].topic == StepTrained.topic
 
 
 def _without_folders(config: RunConfig) -> RunConfig:

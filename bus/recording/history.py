@@ -1,29 +1,38 @@
-"""A recording's surviving history, indexed by group and by step."""
+"""A recording's surviving history, by group and by step. Each question reads only the records near its answer."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from bus.payloads import PayloadFiles
 from bus.recording.config_history import ConfigHistory, ConfigSource
-from bus.recording.segments import Record, Recording
+from bus.recording.index import DAMAGE
+from bus.recording.reader import Recording, Warn
+from bus.recording.segments import BEGINNING, Damaged
 from schemas.columns import Columns
 from schemas.config.run import RunConfig
 from schemas.errors import RunError
 from schemas.events import (
     Drop,
     DropsCommitted,
+    EnginesReported,
+    EngineState,
     GroupDropped,
     GroupFinished,
+    GroupsOpened,
     ModelAnnounced,
     Sample,
     StepCommitted,
     StepTrained,
+    Totals,
 )
 from schemas.group_payload import decode_columns
 from schemas.runtime.run_dir import RunDir
+
+Metrics = dict[str, int | float | None]
 
 
 @dataclass(frozen=True)
@@ -34,43 +43,55 @@ class StoredSample:
     """Within its group."""
 
 
-def read_records(run_dir: RunDir) -> Iterator[Record]:
+class Outcome(NamedTuple):
+    """A group's result, and what became of it."""
+
+    result: GroupFinished | GroupDropped
+    step: int | None = None
+    """The step that trained on it."""
+    advantages: list[float] | None = None
+    drop: Drop | None = None
+
+    @property
+    def finished(self) -> GroupFinished:
+        """The result, for a caller that needs rollouts."""
+        if isinstance(result := self.result, GroupDropped):
+            raise RunError(f"group {result.group} has no rollouts; it was dropped ({result.reason}: {result.detail})")
+        return result
+
+
+def open_recording(run_dir: RunDir, warn: Warn | None = None) -> Recording:
+    """Open the recording for a user's command. `warn` is told if its tail is lost."""
     recording = Recording(run_dir)
-    if not recording.segments():
+    if not recording.segments.last():
         raise RunError(f"{run_dir.path} holds no recording")
-    return (record for _, record in recording.history())
+    if warn and recording.index.lost_tail:
+        warn(f"{recording.index.lost_tail}; the history ends there, and a resume does the rest again")
+    return recording
 
 
 class History:
-    def __init__(self, run_dir: RunDir) -> None:
+    """Whatever needs a damaged record raises `Damaged`."""
+
+    def __init__(self, run_dir: RunDir, warn: Warn | None = None) -> None:
         self.run_dir = run_dir
-        self._config_history = ConfigHistory(run_dir)
-        self._config_source: ConfigSource = run_dir.config
         self.files = PayloadFiles(run_dir)
-        self.records = list(read_records(run_dir))
-        self.model: ModelAnnounced | None = None
-        self.results: dict[int, GroupFinished | GroupDropped] = {}
-        self.steps: dict[int, StepCommitted] = {}
-        self.metrics: dict[int, dict[str, int | float | None]] = {}
-        self.drops: dict[int, list[Drop]] = {}
-        """By the step that was being filled."""
-        self.trained_in: dict[int, tuple[int, list[float]]] = {}
-        """By group, its step and its advantages."""
-        for record in self.records:
-            self._config_history.note(record.event)
-            match event := record.event:
-                case ModelAnnounced():
-                    self.model = event
-                case GroupFinished() | GroupDropped():
-                    self.results.setdefault(event.group, event)
-                case DropsCommitted():
-                    self.drops.setdefault(event.totals.step + 1, []).extend(event.drops)
-                case StepCommitted():
-                    self.steps[event.step] = event
-                    self.drops.setdefault(event.step, []).extend(event.drops)
-                    self.trained_in |= {taken.group: (event.step, taken.advantages) for taken in event.taken}
-                case StepTrained():
-                    self.metrics[event.step] = event.metrics
+        self.recording = open_recording(run_dir, warn)
+        self._index = self.recording.index
+        self._manifests = self.recording.manifests()
+        self._trained = {mark.step: mark for mark in self._index.marks(StepTrained.topic)}
+        self._config_history = ConfigHistory(self.recording)
+        self._config_source: ConfigSource = run_dir.config
+
+    @property
+    def steps(self) -> list[int]:
+        """The committed steps, in order."""
+        return sorted(self._manifests)
+
+    @cached_property
+    def model(self) -> ModelAnnounced | None:
+        marks = self._index.marks(ModelAnnounced.topic)
+        return self.recording.event(marks[-1], ModelAnnounced) if marks else None
 
     @property
     def config(self) -> RunConfig:
@@ -80,31 +101,109 @@ class History:
         """The directory's config, or the one that `use_config_of` chose, with `KEY=VALUE` overrides."""
         return self._config_history.load(self._config_source, overrides)
 
-    def use_config_of(self, steps: range, warn: Callable[[str], None]) -> None:
+    def use_config_of(self, steps: range, warn: Warn) -> None:
         """Make `config` the one with which the last of `steps` was trained."""
         self._config_source = self._config_history.source_of(steps[-1])
         if self._config_history.differ(steps[0], steps[-1]):
             warn(f"step {steps[0]} was trained with other settings, and all steps now get those of step {steps[-1]}")
 
     def step(self, number: int) -> StepCommitted:
-        if number not in self.steps:
-            held = f"steps {min(self.steps)} to {max(self.steps)}" if self.steps else "no step yet"
-            raise RunError(f"the recording has no step {number}; it has {held}")
-        return self.steps[number]
+        if number in self._manifests:
+            return self.recording.event(self._manifests[number], StepCommitted)
+        for damage in self._index.marks(DAMAGE):
+            if damage.position > self._end_of(number - 1):
+                raise Damaged(damage.position, damage.name)
+        held = f"steps {self.steps[0]} to {self.steps[-1]}" if self._manifests else "no step yet"
+        raise RunError(f"the recording has no step {number}; it has {held}")
 
-    def finished(self, group: int) -> GroupFinished:
-        result = self.results.get(group)
-        if isinstance(result, GroupDropped):
-            raise RunError(f"group {group} has no rollouts; it was dropped ({result.reason}: {result.detail})")
-        if result is None:
-            raise RunError(f"the recording has no result of group {group}")
-        return result
+    def metrics_of(self, step: int) -> Metrics | None:
+        """The metrics of the last time that `step` was trained."""
+        return self.recording.event(self._trained[step], StepTrained).metrics if step in self._trained else None
+
+    def engines_at(self, step: int) -> list[EngineState]:
+        """What each engine served when `step` was committed."""
+        reports = [mark for mark in self._index.marks(EnginesReported.topic) if mark.position < self._end_of(step)]
+        return self.recording.event(reports[-1], EnginesReported).engines if reports else []
+
+    def totals(self) -> Totals:
+        """The totals after the last decision."""
+        totals = Totals()
+        for _, record in self.recording.history(self._end_of(max(self._manifests, default=0))):
+            if isinstance(record.event, StepCommitted | DropsCommitted):
+                totals = record.event.totals
+        return totals
+
+    def drops_of(self, step: int) -> list[Drop]:
+        """The drops that were committed while `step` was being filled."""
+        stop = self._manifests[step].position + 1 if step in self._manifests else None
+        events = (record.event for _, record in self.recording.history(self._end_of(step - 1), stop))
+        drops: list[Drop] = []
+        for event in events:
+            if isinstance(event, DropsCommitted) or (isinstance(event, StepCommitted) and event.step == step):
+                drops += event.drops
+        return drops
 
     def groups_of(self, step: int) -> list[GroupFinished]:
-        return [self.finished(taken.group) for taken in self.step(step).taken]
+        """The groups that `step` trains on, in its manifest's order."""
+        numbers = [taken.group for taken in self.step(step).taken]
+        results = self.results_of(numbers, step)
+        return [_with_rollouts(number, results.get(number)) for number in numbers]
+
+    def trained_in(self, step: int) -> list[Outcome]:
+        pairs = zip(self.groups_of(step), self.step(step).taken, strict=True)
+        return [Outcome(group, step, taken.advantages) for group, taken in pairs]
+
+    def dropped_in(self, step: int) -> list[Outcome]:
+        drops = self.drops_of(step)
+        results = self.results_of([drop.group for drop in drops], step)
+        return [Outcome(results[drop.group], drop=drop) for drop in drops if drop.group in results]
+
+    def results_of(self, groups: Sequence[int], step: int) -> dict[int, GroupFinished | GroupDropped]:
+        """Find the results of those of `groups` that had one when `step` was committed."""
+        results: dict[int, GroupFinished | GroupDropped] = {}
+        if not (wanted := set(groups)):
+            return results
+        stop = self._manifests[step].position if step in self._manifests else self._index.progress.end
+        for _, record in self.recording.history(self._index.before_opening(min(wanted), latest=stop), stop):
+            if isinstance(event := record.event, GroupFinished | GroupDropped) and event.group in wanted:
+                results.setdefault(event.group, event)
+                if len(results) == len(wanted):
+                    break
+        return results
+
+    def outcome(self, group: int) -> Outcome:
+        settled = (mark.position + 1 for mark in self._manifests.values() if mark.first_pending > group)
+        stop = min(settled, default=self._index.progress.end)
+        for outcome in self.outcomes(self._index.before_opening(group, latest=stop), stop):
+            if outcome.result.group == group:
+                return outcome
+        raise RunError(f"the recording has no result of group {group}")
+
+    def outcomes(self, start: int = BEGINNING, stop: int | None = None) -> Iterator[Outcome]:
+        """Yield each group that was opened from `start` on, as it is settled, and at last those that are not yet."""
+        running: set[int] = set()
+        results: dict[int, GroupFinished | GroupDropped] = {}
+        opened = 0
+        for _, record in self.recording.history(start, stop):
+            match event := record.event:
+                case GroupsOpened():
+                    running.update(group for group in event.groups if group >= opened)
+                    opened = max(opened, max(event.groups, default=-1) + 1)
+                case GroupFinished() | GroupDropped() if event.group in running:
+                    running.remove(event.group)
+                    results[event.group] = event
+                case StepCommitted() | DropsCommitted():
+                    for taken in event.taken if isinstance(event, StepCommitted) else []:
+                        if taken.group in results:
+                            yield Outcome(results.pop(taken.group), event.totals.step, taken.advantages)
+                    for drop in event.drops:
+                        running.discard(drop.group)
+                        if drop.group in results:
+                            yield Outcome(results.pop(drop.group), drop=drop)
+        yield from map(Outcome, results.values())
 
     def has_payload(self, group: GroupFinished) -> bool:
-        return group.payload.inline is not None or self.files.path(group.payload).exists()
+        return self.files.has(group.payload)
 
     def samples(self, group: GroupFinished) -> list[list[StoredSample]]:
         """Read the samples of each rollout. Raises `PayloadError`."""
@@ -125,3 +224,13 @@ class History:
             return None
         rows = self.files.read(group.payload, 1 + sample).view(layout.dtype)
         return rows.reshape(-1, len(layout.moe_layers), layout.top_k)
+
+    def _end_of(self, step: int) -> int:
+        """The position of the last manifest through `step`."""
+        return max((mark.position for mark in self._manifests.values() if mark.step <= step), default=BEGINNING)
+
+
+def _with_rollouts(group: int, result: GroupFinished | GroupDropped | None) -> GroupFinished:
+    if not isinstance(result, GroupFinished):
+        raise RunError(f"the recording has no rollouts of group {group}, though a step trains on it")
+    return result

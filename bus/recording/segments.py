@@ -1,41 +1,58 @@
-"""The recording: every event of a run, in append-only files.
+"""The recording's files: every event of a run, append-only.
 
-`recording/000001.log` and so on, with a new segment for each filling of the broker or change of format.
+They are `recording/000001.log` and so on, with a new segment for each filling of the broker, change of format or torn
+tail. A segment is `MAGIC`, a frame that holds its `Header`, and a frame for each `Record`. Nothing is ever cut off or
+written over: a later header says which records no longer count.
 
-A segment is `MAGIC`, a frame that holds its
-`Header`, and a frame for each `Record`. A frame is the body's length (u32), that length's CRC-32 (u32), the body's
-XXH3 (u64), all little-endian, and the body in MessagePack.
+A record's *position* is its segment's number and its offset there, as one integer that grows along the recording.
 """
 
-import os
-import struct
-import zlib
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Annotated, BinaryIO, NamedTuple, TypeVar
 
 import msgspec
-from xxhash import xxh3_64_intdigest
 
-from bus.ledger import Ledger
+from bus.recording.frames import find_frame, read_frame
 from schemas.errors import RecordingError
 from schemas.events import Event
-from schemas.runtime.files import sync, write_atomically, writing
 from schemas.runtime.run_dir import RunDir
 
 MAGIC = b"rollbus recording\n"
 FORMAT = 3
-"""Format 2 adds named columns, the events `RunConfigured` and `CheckpointRequested`, prefix trees and `Batching`."""
-_FRAME = struct.Struct("<IIQ")
+"""docs/reliability.md lists what each format adds."""
+
+_OFFSET_BITS = 40
+_RECORD_BEGINS = b"\x94"
+"""MessagePack's array of four."""
+_T = TypeVar("_T")
+
+Position = Annotated[int, msgspec.Meta(ge=1 << _OFFSET_BITS, lt=1_000_000 << _OFFSET_BITS)]
+Stretch = tuple[Position, Position]
+"""The records from one position up to another, half-open."""
+
+
+def position_of(segment: int, offset: int = 0) -> int:
+    return segment << _OFFSET_BITS | offset
+
+
+def segment_and_offset(position: int) -> tuple[int, int]:
+    return divmod(position, 1 << _OFFSET_BITS)
+
+
+BEGINNING = position_of(1)
 
 
 class Header(msgspec.Struct, frozen=True, kw_only=True):
     format: int
     epoch: str
     sequence: int
-    """The last entry that the refill put on the broker."""
+    """The last entry of the epoch that earlier segments have, or that the refill put on the broker."""
     abandoned: list[int] = []
-    """Earlier records, numbered from 1 over all segments, that the refill left out because their input was lost."""
+    """Formats 1 and 2: the earlier records that no longer count, numbered from 1 over all segments."""
+    abandoned_stretches: list[Stretch] = []
+    """The earlier records that no longer count, because they or their input were lost."""
 
 
 class Record(msgspec.Struct, frozen=True, array_like=True):
@@ -46,6 +63,26 @@ class Record(msgspec.Struct, frozen=True, array_like=True):
     digest: int = 0
 
 
+class Damage(NamedTuple):
+    """Bytes that are no record. They reach to the next record, or to the end of their segment."""
+
+    problem: str
+
+
+class Found(NamedTuple):
+    start: int
+    end: int
+    content: Record | Damage
+
+
+class Damaged(RecordingError):
+    """A record that is needed cannot be read."""
+
+    def __init__(self, position: int, problem: str) -> None:
+        super().__init__(problem)
+        self.position = position
+
+
 class _Version(msgspec.Struct):
     format: int
 
@@ -53,126 +90,99 @@ class _Version(msgspec.Struct):
 _records = msgspec.msgpack.Decoder(Record)
 
 
-class Recording:
-    """Reads a run's recording, and begins its segments. It is safe to read while the recorder writes."""
+class Segments:
+    """Reads the files as they are, abandoned records and all. It is safe while the recorder writes."""
 
     def __init__(self, run_dir: RunDir) -> None:
         self._directory = run_dir.recording
 
-    def segments(self) -> list[Path]:
-        paths = sorted(self._directory.glob("[0-9]*.log"))
-        for number, path in enumerate(paths, start=1):
-            if path != self._segment(number):
-                raise RecordingError(f"{self._segment(number)} is missing")
-        return paths
+    def path(self, segment: int) -> Path:
+        return self._directory / f"{segment:06}.log"
 
-    def history(self) -> Iterator[tuple[int, Record]]:
-        """Yield the surviving history, each record with its number."""
-        paths = self.segments()
-        abandoned = {number for path in paths for number in read_header(path).abandoned}
-        number = 0
-        for path in paths:
-            for record, _ in read_records(path, may_be_torn=path == paths[-1]):
-                number += 1
-                if number not in abandoned:
-                    yield number, record
+    def last(self) -> int:
+        """The number of the last segment, or 0."""
+        return max((int(path.stem) for path in self._directory.glob(f"{'[0-9]' * 6}.log")), default=0)
 
-    def ledger(self, without: Container[int] = ()) -> Ledger:
-        """The state at the end of the history, less the records of these numbers."""
-        ledger = Ledger()
-        for number, record in self.history():
-            if number not in without:
-                ledger.apply(number, record.event.subject, record.event)
-        return ledger
+    def end(self) -> int:
+        """The position after the last byte."""
+        if not (last := self.last()):
+            return BEGINNING
+        with _reading(self.path(last)):
+            return position_of(last, self.path(last).stat().st_size)
 
-    def reopen(self) -> "tuple[SegmentWriter, Header, Record | None] | None":
-        """Open the last segment for appending, with its header and last record. A torn tail is cut off."""
-        if not (paths := self.segments()):
-            return None
-        with paths[-1].open("rb") as file:
-            header, last, end = _header(file, paths[-1]), None, file.tell()
-        for last, end in read_records(paths[-1], may_be_torn=True):  # noqa: B007
-            pass
-        with writing(paths[-1]):
-            os.truncate(paths[-1], end)
-            sync(paths[-1])
-        return SegmentWriter(paths[-1]), header, last
+    def header(self, segment: int) -> Header:
+        path = self.path(segment)
+        with _reading(path), path.open("rb") as file:
+            if file.read(len(MAGIC)) != MAGIC:
+                raise RecordingError(f"{path} is not a rollbus recording")
+            body = read_frame(file)
+        version = decode_or_none(body, _Version)
+        if version and version.format > FORMAT:
+            raise RecordingError(
+                f"{path} has format {version.format}, and this rollbus reads up to {FORMAT}; upgrade it"
+            )
+        if (header := decode_or_none(body, Header)) is None:
+            raise RecordingError(f"{path} is damaged in its header")
+        return header
 
-    def begin_segment(self, epoch: str, sequence: int, abandoned: Iterable[int] = ()) -> "SegmentWriter":
-        path = self._segment(len(self.segments()) + 1)
-        header = Header(format=FORMAT, epoch=epoch, sequence=sequence, abandoned=sorted(abandoned))
-        draft = path.with_suffix(".new")
-        with writing(path):
-            write_atomically(draft, MAGIC, _frame(header))
-            sync(draft)
-            draft.rename(path)
-            sync(self._directory, self._directory.parent)
-        return SegmentWriter(path)
-
-    def _segment(self, number: int) -> Path:
-        return self._directory / f"{number:06}.log"
+    def scan(self, start: int, stop: int) -> Iterator[Found]:
+        """Yield the records, and the damage between them, that begin from `start` and before `stop`."""
+        first, offset = segment_and_offset(start)
+        for segment in range(first, segment_and_offset(stop - 1)[0] + 1):
+            path, begins = self.path(segment), position_of(segment, offset)
+            if path.exists():
+                with _reading(path), path.open("rb") as file:
+                    yield from _scan_file(file, path, begins, stop)
+            else:
+                yield Found(begins, position_of(segment + 1), Damage(f"{path} is missing"))
+            offset = 0
 
 
-class SegmentWriter:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-
-    def append(self, records: Iterable[Record], *, durably: bool = False) -> None:
-        with writing(self.path):
-            with self.path.open("ab") as file:
-                file.write(b"".join(map(_frame, records)))
-            if durably:
-                sync(self.path)
+def decode_or_none(body: bytes | None, kind: type[_T]) -> _T | None:
+    try:
+        return None if body is None else msgspec.msgpack.decode(body, type=kind)
+    except (msgspec.DecodeError, ValueError, RecursionError, MemoryError):
+        return None
 
 
-def read_header(path: Path) -> Header:
-    with path.open("rb") as file:
-        return _header(file, path)
-
-
-def read_records(path: Path, *, may_be_torn: bool) -> Iterator[tuple[Record, int]]:
-    """Yield each record of a segment, and the offset at which it ends."""
-    with path.open("rb") as file:
-        _header(file, path)
-        while True:
-            start = file.tell()
-            body = _body(file, path, may_be_torn=may_be_torn)
-            if body is None:
+def _scan_file(file: BinaryIO, path: Path, start: int, stop: int) -> Iterator[Found]:
+    segment, offset = segment_and_offset(start)
+    base = position_of(segment)
+    if offset == 0:  # Whoever needs the header reads it, so damage to it hides no record.
+        file.seek(len(MAGIC))
+        if read_frame(file) is None:
+            file.seek(find_frame(file, len(MAGIC), _RECORD_BEGINS) or len(MAGIC))
+        offset = file.tell()
+    file.seek(offset)
+    while base + offset < stop:
+        if (body := read_frame(file)) is not None:
+            end = file.tell()
+            yield Found(base + offset, base + end, _decode_record(body, path, offset))
+        elif file.tell() == offset:
+            return
+        else:
+            damage = Damage(f"{path} is damaged in the record at byte {offset}")
+            if (following := find_frame(file, offset, _RECORD_BEGINS)) is None:
+                yield Found(base + offset, position_of(segment + 1), damage)
                 return
-            try:
-                yield _records.decode(body), file.tell()
-            except msgspec.DecodeError as error:
-                raise RecordingError(f"{path}: the record at byte {start} is of an unknown kind: {error}") from None
+            yield Found(base + offset, base + following, damage)
+            end = file.seek(following)
+        offset = end
 
 
-def _frame(value: Any) -> bytes:
-    body = msgspec.msgpack.encode(value)
-    return _FRAME.pack(len(body), zlib.crc32(len(body).to_bytes(4, "little")), xxh3_64_intdigest(body)) + body
+def _decode_record(body: bytes, path: Path, offset: int) -> Record | Damage:
+    try:
+        return _records.decode(body)
+    except Exception as error:  # Also what a field's own checks raise, and a length that no memory holds.
+        return Damage(f"{path}: the record at byte {offset} is of an unknown kind: {error}")
 
 
-def _header(file: BinaryIO, path: Path) -> Header:
-    if file.read(len(MAGIC)) != MAGIC or (body := _body(file, path, may_be_torn=False)) is None:
-        raise RecordingError(f"{path} is not a rollbus recording")
-    if (found := msgspec.msgpack.decode(body, type=_Version).format) > FORMAT:
-        raise RecordingError(f"{path} has format {found}, and this rollbus reads up to {FORMAT}; upgrade it")
-    return msgspec.msgpack.decode(body, type=Header)
-
-
-def _body(file: BinaryIO, path: Path, *, may_be_torn: bool) -> bytes | None:
-    """The next frame's body, or None at the end."""
-    start = file.tell()
-    head = file.read(_FRAME.size)
-    if not head:
-        return None
-    cut_short = len(head) < _FRAME.size
-    if not cut_short:
-        length, length_check, checksum = _FRAME.unpack(head)
-        if zlib.crc32(head[:4]) == length_check:
-            head = file.read(length)
-            if xxh3_64_intdigest(head) == checksum:
-                return head
-            cut_short = len(head) < length
-    # A kill leaves a frame short. A power cut may instead leave zeros from inside a frame to the end of the file.
-    if may_be_torn and (cut_short or (head.endswith(b"\0") and not file.read().strip(b"\0"))):
-        return None
-    raise RecordingError(f"{path} is damaged in the record at byte {start}")
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """Report a file that cannot be read. That is no `Damage`: its bytes may well be there, so nothing is given up."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise RecordingError(f"{path} is missing") from None
+    except OSError as error:
+        raise RecordingError(f"cannot read {path}: {error.strerror}") from None

@@ -1,15 +1,20 @@
-"""What of a recording goes onto a new broker."""
+"""What of a recording goes onto a new broker: everything since the checkpoint's horizon, as far as it has survived."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from bus.ledger import Ledger
 from bus.payloads import PayloadFiles
-from bus.recording.segments import Recording
+from bus.recording.index import Mark
+from bus.recording.reader import Recording
+from bus.recording.segments import Damaged, Stretch, position_of, segment_and_offset
+from schemas.errors import RecordingError
 from schemas.events import (
     CheckpointRequested,
+    CheckpointSaved,
+    DamageFound,
     DropsCommitted,
     EnginesReported,
     Evaluated,
@@ -24,34 +29,68 @@ from schemas.events import (
 )
 
 
-@dataclass(frozen=True)
+@dataclass
 class Refill:
-    abandoned: set[int]
-    """The numbers of records that no longer count."""
-    events: list[Event]
+    recording: Recording
+    ledger: Ledger = field(default_factory=Ledger)
+    abandoned: list[Stretch] = field(default_factory=list)
+    """The records that no longer count. The recording's index has them already, and its files do not yet."""
+    damage: list[DamageFound] = field(default_factory=list)
+    """What the refill has worked round, for the user to be told."""
+
+    def events(self) -> Iterator[Event]:
+        """Read the events for the new broker, one at a time."""
+        ledger, run_dir = self.ledger, self.recording.run_dir
+        # Without its last weights a run is not over: the trainer has to publish them again.
+        is_over = not (ledger.wanted and ledger.wanted.path) or run_dir.inside(ledger.wanted.path).is_dir()
+        for position, record in self.recording.since_step(ledger.checkpoint_step):
+            event = record.event
+            is_needed = position >= ledger.needed_from(event.subject) and (
+                is_over or not isinstance(event, RunFinished)
+            )
+            if is_needed and (refilled := _for_a_new_broker(event)):
+                yield refilled
+        yield from released(sorted(ledger.running))
+
+    def abandon(self, *stretches: Stretch) -> None:
+        self.abandoned += stretches
+        self.recording.index.abandon(stretches)
+
+    def tell(self, path: str, problem: str) -> None:
+        self.damage.append(DamageFound(path=path, problem=problem, mended=True))
 
 
 def plan_refill(recording: Recording, files: PayloadFiles) -> Refill:
-    """Choose the events for a new broker: everything since the checkpoint's horizon, as far as its input has survived."""
-    ledger = recording.ledger()
-    abandoned = set(_without_input(recording, ledger, files))
-    if abandoned:
-        ledger = recording.ledger(without=abandoned)
-    events: list[Event] = []
-    for number, record in recording.history():
-        event = record.event
-        if number in abandoned or number < ledger.needed_from(event.subject):
-            continue
-        if refilled := _for_a_new_broker(event):
-            events.append(refilled)
-    events += released(sorted(ledger.running))
-    return Refill(abandoned, events)
+    """Work out how much of the history can go on. It writes nothing, and raises `RecordingError` if none can."""
+    refill, index = Refill(recording), recording.index
+    if index.lost_tail:
+        _tell_of_cut(refill, index.progress.end, index.lost_tail)
+    reports = _unmended_reports(recording)
+    for position, report in reports:
+        _give_up_checkpoint(refill, report.path, before=position)
+    refill.damage += {report.path: replace(report, mended=True) for _, report in reports}.values()
+
+    # A payload that was synced is taken on trust, since its reader checks it, unless one reader has found damage.
+    trusted_before = 0 if reports else index.saved_end
+    while True:
+        try:
+            refill.ledger, lost = _read_state(recording, files, trusted_before)
+        except Damaged as damage:
+            _cut_at(refill, damage)
+        else:
+            break
+    if lost:
+        refill.abandon(*_built_on(recording, set(lost)))
+        refill.ledger = recording.ledger(holds_steps=False)
+        problem = f"{len(lost)} of the groups yet to be trained on have lost their payloads, and are sampled again"
+        refill.tell(recording.run_dir.relative(files.path(lost[min(lost)].payload)), problem)
+    return refill
 
 
 def _for_a_new_broker(event: Event) -> Event | None:
     """Take out what was true only of the processes that wrote `event`."""
     match event:
-        case EnginesReported() | CheckpointRequested() | SetAside() | RunFinished(early=True):
+        case EnginesReported() | CheckpointRequested() | SetAside() | DamageFound() | RunFinished(early=True):
             return None
         case WeightsPublished():
             return replace(event, withdrawn=True)
@@ -60,26 +99,86 @@ def _for_a_new_broker(event: Event) -> Event | None:
     return event
 
 
-def _without_input(recording: Recording, ledger: Ledger, files: PayloadFiles) -> Iterator[int]:
-    """Number the results whose payload a power cut took, the first manifest that needs one, and what was built on it.
+def _unmended_reports(recording: Recording) -> list[tuple[int, DamageFound]]:
+    """The damage that services have reported since the last refill, with each report's position."""
+    index = recording.index
+    marks = [mark for mark in index.marks(DamageFound.topic) if mark.position >= index.progress.epoch_begins]
+    events = ((position, record.event) for position, record in recording.readable(marks, warn=lambda _: None))
+    return [(position, event) for position, event in events if isinstance(event, DamageFound) and not event.mended]
 
-    Their groups are then open again, and are generated anew.
-    """
-    needed = [*ledger.finished.values(), *(group for step in ledger.steps.values() for group in step.groups)]
-    lost = {group.group for group in needed if not files.is_whole(group.payload)}
-    if not lost:
-        return
-    first_step = None
-    for number, record in recording.history():
+
+def _give_up_checkpoint(refill: Refill, path: str, *, before: int) -> None:
+    """Abandon the checkpoint `path`, if that is one, and then any newest one that has been deleted."""
+    recording = refill.recording
+    saved = recording.index.marks(CheckpointSaved.topic)
+    if damaged := [mark for mark in saved if mark.name == path and mark.position < before]:
+        others = [mark for mark in saved if mark not in damaged]
+        newest = max((mark.step for mark in others if _is_on_disk(recording, mark)), default=0)
+        given_up = damaged + [mark for mark in others if mark.step > newest]
+        refill.abandon(*((mark.position, mark.position + 1) for mark in given_up))
+
+
+def _cut_at(refill: Refill, damage: Damaged) -> None:
+    """End the history at damage that a resume would have to read through."""
+    recording = refill.recording
+    step = recording.checkpoint_step()
+    refill.abandon((damage.position, position_of(recording.segments.last() + 1)))
+    fallback = recording.checkpoints().get(recording.checkpoint_step())
+    if fallback and fallback.step < step and not _is_on_disk(recording, fallback):
+        raise RecordingError(
+            f"{damage}. The checkpoint of step {step} needs that record, and the one before it is deleted; "
+            "put back a good copy of the file"
+        )
+    _tell_of_cut(refill, damage.position, str(damage))
+
+
+def _tell_of_cut(refill: Refill, position: int, problem: str) -> None:
+    recording = refill.recording
+    path = recording.run_dir.relative(recording.segments.path(segment_and_offset(position)[0]))
+    refill.tell(path, f"{problem}; what came after step {recording.committed_step()} was committed is done again")
+
+
+def _is_on_disk(recording: Recording, checkpoint: Mark) -> bool:
+    return recording.run_dir.inside(checkpoint.name).is_dir()
+
+
+def _read_state(
+    recording: Recording, files: PayloadFiles, trusted_before: int
+) -> tuple[Ledger, dict[int, GroupFinished]]:
+    """Return the ledger, and the results that are yet to be trained on and whose payloads are lost."""
+    ledger, step = Ledger(holds_steps=False), recording.checkpoint_step()
+    lost: dict[int, GroupFinished] = {}
+    for position, record in recording.since_step(step):
         match event := record.event:
-            case GroupFinished() if event.group in lost:
-                yield number
+            case GroupFinished() if event.group in ledger.running:
+                is_good = files.has if position < trusted_before else files.is_whole
+                if not is_good(event.payload):
+                    lost[event.group] = event
+            case StepCommitted() | DropsCommitted() if lost:
+                trained = event.taken if isinstance(event, StepCommitted) and event.step <= step else []
+                for group in [each.group for each in trained] + [each.group for each in event.drops]:
+                    lost.pop(group, None)
+        ledger.apply(position, event.subject, event)
+    return ledger, lost
+
+
+def _built_on(recording: Recording, lost: set[int]) -> Iterator[Stretch]:
+    """Find the results of the `lost` groups, the first manifest that needs one, and what was built on that manifest.
+
+    Without them those groups are open again, and are sampled anew.
+    """
+    first_step = None
+    for position, record in recording.since_step(recording.checkpoint_step()):
+        match event := record.event:
+            case GroupFinished():
+                is_void = event.group in lost
             case StepCommitted() if first_step is None and any(taken.group in lost for taken in event.taken):
-                first_step = event.step
-                yield number
-            case StepCommitted() | DropsCommitted() if first_step is not None:
-                yield number
-            case StepTrained() | WeightsPublished() | Evaluated() if (
-                first_step is not None and event.step >= first_step
-            ):
-                yield number
+                first_step, is_void = event.step, True
+            case StepCommitted() | DropsCommitted():
+                is_void = first_step is not None
+            case StepTrained() | WeightsPublished() | Evaluated() | RunFinished():
+                is_void = first_step is not None and event.step >= first_step
+            case _:
+                is_void = False
+        if is_void:
+            yield position, position + 1

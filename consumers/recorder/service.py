@@ -2,22 +2,22 @@
 
 import asyncio
 import logging
+import time
 from contextlib import aclosing
 
-from bus.connection import Connection, connect
+from bus.connection import connect
 from bus.ledger import Ledger
-from bus.log import Entry, Log
-from bus.payloads import PayloadFiles
-from bus.recording.segments import FORMAT, Record, Recording, SegmentWriter
+from bus.log import Entry
+from bus.recording.segments import Record
+from bus.recording.writer import RecordingWriter
 from bus.service import Service
-from bus.streams import Streams, create_streams, find_streams
 from bus.task_rewards import TaskRewards
+from consumers.recorder.opening import open_log
 from consumers.recorder.payload_keeper import PayloadKeeper
-from consumers.recorder.refill import plan_refill
 from consumers.recorder.trimming import Retention, trim
 from schemas.config.loading import dump_config, dump_shareable_config
 from schemas.config.run import RunConfig
-from schemas.events import BatchesBuilt, CheckpointSaved, PauseSet, RunConfigured, RunFinished
+from schemas.events import BatchesBuilt, CheckpointSaved, DamageFound, PauseSet, RunConfigured, RunFinished
 from schemas.runtime.files import write_atomically, writing
 from schemas.runtime.heartbeat import Heartbeat
 from schemas.runtime.mode import resolve_mode
@@ -25,6 +25,8 @@ from schemas.runtime.run_dir import RunDir
 from schemas.runtime.tasks import background
 
 logger = logging.getLogger("rollbus.recorder")
+_SYNC_GAP_S = 1
+"""The recording is synced after each step, but not more often than this."""
 
 
 async def record(config: RunConfig, run_dir: RunDir, name: str | None) -> None:
@@ -34,79 +36,42 @@ async def record(config: RunConfig, run_dir: RunDir, name: str | None) -> None:
         if not run_dir.config.exists():
             with writing(run_dir.config):
                 write_atomically(run_dir.config, dump_config(config).encode())
-        streams, writer, recorded = await _open_log(
-            connection, run_dir, RunConfigured(toml=dump_shareable_config(config))
-        )
-        service = Service(
-            Ledger(holds_steps=False), streams, run_dir, resolve_mode(run_dir, config.max_steps), heartbeat
-        )
-        retention = Retention(config.recording.keep_steps, config.checkpoint.keep)
-        task_rewards = TaskRewards(config.difficulty)
-        task_rewards.load(run_dir)
-        await _Recorder(service, writer, recorded, retention, task_rewards).run()
-
-
-async def _open_log(
-    connection: Connection, run_dir: RunDir, config: RunConfigured
-) -> tuple[Streams, SegmentWriter, int]:
-    """Continue the broker's log or refill it, and make `config` its config.
-
-    Returns the streams, the segment to append to, and the last sequence that the recording already has.
-    """
-    recording = Recording(run_dir)
-    streams = await find_streams(connection, run_dir.namespace)
-    if tail := await asyncio.to_thread(recording.reopen):
-        writer, header, last = tail
-        sequence, digest = (last.sequence, last.digest) if last else (header.sequence, None)
-        if streams and streams.epoch == header.epoch and await Log(streams).holds(sequence, digest):
-            if header.format < FORMAT:
-                writer = recording.begin_segment(streams.epoch, sequence)
-            await _publish_if_new(Log(streams), config)
-            return streams, writer, sequence
-
-    # Planned first: if the recording cannot be read, what the broker still has is left alone.
-    refill = await asyncio.to_thread(plan_refill, recording, PayloadFiles(run_dir))
-    streams, sequence = await create_streams(connection, run_dir.namespace), 0
-    log = Log(streams)
-    for event in refill.events:
-        sequence = await log.publish(event)
-    writer = recording.begin_segment(streams.epoch, sequence, refill.abandoned)
-    await _publish_if_new(log, config)
-    await streams.open()
-    logger.info("opened the log with %d recorded events", len(refill.events))
-    if refill.abandoned:
-        logger.warning("left out %d events whose payloads were lost; their groups run again", len(refill.abandoned))
-    return streams, writer, sequence
-
-
-async def _publish_if_new(log: Log, config: RunConfigured) -> None:
-    last = await log.last(config.subject)
-    if last is None or last.event != config:
-        await log.publish(config)
+        configured, must_refill = RunConfigured(toml=dump_shareable_config(config)), False
+        while True:
+            streams, writer = await open_log(connection, run_dir, configured, must_refill=must_refill)
+            service = Service(
+                Ledger(holds_steps=False), streams, run_dir, resolve_mode(run_dir, config.max_steps), heartbeat
+            )
+            retention = Retention(writer.recording, config.recording.keep_steps, config.checkpoint.keep)
+            task_rewards = TaskRewards(config.difficulty)
+            task_rewards.load(run_dir)
+            await _Recorder(service, writer, retention, task_rewards).run()
+            if service.run_finished():
+                logger.info("the run finished at step %d", service.ledger.finished_step)
+                return
+            must_refill = True
 
 
 class _Recorder:
     def __init__(
-        self,
-        service: Service[Ledger],
-        writer: SegmentWriter,
-        recorded: int,
-        retention: Retention,
-        task_rewards: TaskRewards,
+        self, service: Service[Ledger], writer: RecordingWriter, retention: Retention, task_rewards: TaskRewards
     ) -> None:
         self._task_rewards = task_rewards
         self._service = service
         self._writer = writer
-        self._recorded = recorded
+        self._recorded = writer.recording.index.progress.sequence
+        """The last entry that an earlier recorder recorded, or that the refill published."""
         self._retention = retention
         self._payloads = PayloadKeeper(service.payloads, service.run_dir)
+        self._synced_at = time.monotonic()
 
     async def run(self) -> None:
+        """Record until the run is finished, or until a service reports damage, which takes a refill."""
         async with aclosing(self._service.log.follow()) as batches:
             async for batch in batches:
                 await self._record(batch)
-                if self._service.run_finished():
-                    logger.info("the run finished at step %d", self._service.ledger.finished_step)
+                is_damaged = any(isinstance(entry.event, DamageFound) and not entry.event.mended for entry in batch)
+                if is_damaged or self._service.run_finished():
                     return
 
     async def _record(self, batch: list[Entry]) -> None:
@@ -121,16 +86,19 @@ class _Recorder:
         ]
         for entry in batch:
             service.ledger.apply(entry.sequence, entry.subject, entry.event)
-            self._retention.note(entry.event)
             self._task_rewards.note(entry.event)
         if any(isinstance(entry.event, CheckpointSaved | RunFinished | PauseSet) for entry in batch):
+            await asyncio.to_thread(self._task_rewards.save, service.run_dir)
             await asyncio.to_thread(self._append_durably, records)
             await trim(service, self._retention)
+        elif records and self._writer.sync_is_due and time.monotonic() > self._synced_at + _SYNC_GAP_S:
+            await asyncio.to_thread(self._append_durably, records)
         elif records:
             self._writer.append(records)
 
     def _append_durably(self, records: list[Record]) -> None:
         """Sync the records last, so that a checkpoint is never on disk without what it rests on."""
         self._payloads.sync()
-        self._task_rewards.save(self._service.run_dir)
-        self._writer.append(records, durably=True)
+        self._writer.append(records)
+        self._writer.sync()
+        self._synced_at = time.monotonic()

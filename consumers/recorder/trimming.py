@@ -2,29 +2,36 @@
 
 import asyncio
 import shutil
+from dataclasses import dataclass
+from pathlib import Path
 
 from bus.ledger import Ledger
+from bus.recording.reader import Recording
 from bus.service import Service
-from schemas.events import BatchesBuilt, Event, StepCommitted
+from schemas.events import BatchesBuilt
 from schemas.payload import GROUPS_PER_BUCKET
 
 
+@dataclass(frozen=True)
 class Retention:
-    """Decides which checkpoints and which groups' payloads are kept. What a restart forgets is deleted a little later."""
+    """Decides which checkpoints and which groups' payloads are kept, once the checkpoint of a step is complete."""
 
-    def __init__(self, keep_steps: int | None, keep_checkpoints: int) -> None:
-        self.keep_checkpoints = keep_checkpoints
-        self._keep_steps = keep_steps
-        self._first_pending: dict[int, int] = {}
-        """By step: every group before this one was settled by then."""
-
-    def note(self, event: Event) -> None:
-        if self._keep_steps is not None and isinstance(event, StepCommitted):
-            self._first_pending[event.step] = event.totals.first_pending
+    recording: Recording
+    keep_steps: int | None
+    keep_checkpoints: int
 
     def first_kept_group(self, checkpoint_step: int) -> int:
-        old = [step for step in self._first_pending if step <= checkpoint_step - (self._keep_steps or 0)]
-        return max((self._first_pending.pop(step) for step in old), default=0)
+        if self.keep_steps is None:
+            return 0
+        manifest = self.recording.manifests().get(checkpoint_step - self.keep_steps)
+        return manifest.first_pending if manifest else 0
+
+    def needless_checkpoints(self, checkpoint_step: int) -> list[Path]:
+        """The old checkpoints, and those that were damaged or never completed, which must not displace a good one."""
+        on_disk = self.recording.run_dir.saved_checkpoints()
+        complete = [step for step in self.recording.checkpoints() if step <= checkpoint_step and step in on_disk]
+        kept = complete[-self.keep_checkpoints :]
+        return [path for step, path in on_disk.items() if step < checkpoint_step and step not in kept]
 
 
 async def trim(service: Service[Ledger], retention: Retention) -> None:
@@ -51,6 +58,5 @@ def _delete_files(service: Service[Ledger], step: int, retention: Retention) -> 
     first_kept_group = retention.first_kept_group(step)
     service.payloads.files.delete_buckets("groups", below=first_kept_group // GROUPS_PER_BUCKET)
     service.payloads.files.delete_buckets("batches", below=step + 1)
-    complete = [path for number, path in service.run_dir.saved_checkpoints().items() if number <= step]
-    for path in complete[: -retention.keep_checkpoints]:
+    for path in retention.needless_checkpoints(step):
         shutil.rmtree(path, ignore_errors=True)

@@ -29,13 +29,14 @@ def audit(directory: Path, as_json: bool) -> None:
     from dataclasses import asdict
 
     from bus.recording.audit import audit
-    from bus.recording.history import read_records
+    from bus.recording.history import open_recording
     from schemas.runtime.mode import resolve_mode
     from schemas.runtime.run_dir import RunDir
 
     run_dir = RunDir(directory)
     mode = resolve_mode(run_dir, max_steps=0)  # An audit needs no config, and does not use the last step.
-    totals = asdict(audit((record.event for record in read_records(run_dir)), whole=mode.generates))
+    events = (record.event for _, record in open_recording(run_dir, _warn).history())
+    totals = asdict(audit(events, whole=mode.generates))
     problems = totals.pop("problems")
     lines = [f"{name.replace('_', ' '):<14} {value or 0}" for name, value in totals.items()]
     if not problems:
@@ -129,20 +130,20 @@ def inspect(
         raise click.UsageError("give --step, or --group, or --group with --rollout")
     history = _open(directory)
     if group is not None and rollout is not None:
-        view = views.rollout_view(history, group, rollout, views.find_decoder(history, _warn))
+        view = views.rollout_view(history, history.outcome(group), rollout, views.find_decoder(history, _warn))
         lines = text.rollout_lines(view)
     elif group is not None:
-        each = list(
-            views.rollout_views(history, history.finished(group), views.find_decoder(history, _warn), routes=False)
-        )
-        view = views.group_view(history, group) | {"rollouts": each}
+        outcome = history.outcome(group)
+        each = list(views.rollout_views(history, outcome, views.find_decoder(history, _warn), routes=False))
+        view = views.group_view(outcome) | {"rollouts": each}
         lines = (line for one in each for line in text.rollout_lines(one))
     elif step:
         view = views.step_view(history, step)
         lines = text.step_lines(view)
     else:
-        view = {"timeline": views.timeline(history)}
-        lines = text.timeline_lines(view["timeline"])
+        entries = views.timeline(history, _warn)
+        view = {"timeline": list(entries) if as_json else []}
+        lines = text.timeline_lines(entries)
     _print([json.dumps(view)] if as_json else lines)
 
 
@@ -207,7 +208,7 @@ def _open(directory: Path) -> "History":
     from bus.recording.history import History
     from schemas.runtime.run_dir import RunDir
 
-    return History(RunDir(directory))
+    return History(RunDir(directory), _warn)
 
 
 def _wants_evaluations(directory: Path, held_out: bool, step: int | None) -> bool:

@@ -4,11 +4,11 @@ import asyncio
 import logging
 
 from bus.log import Log
-from bus.recording.segments import Recording, read_records
+from bus.recording.reader import Recording
 from deploy.control.connecting import open_log
 from schemas.config.bus import BusConfig
 from schemas.errors import BusError, RollbusError
-from schemas.events import CheckpointRequested, CheckpointSaved, Event
+from schemas.events import CheckpointRequested, CheckpointSaved
 from schemas.runtime.live import read_addresses
 from schemas.runtime.run_dir import RunDir
 
@@ -38,7 +38,7 @@ async def _request_until_recorded(bus: BusConfig, run_dir: RunDir, timeout_s: fl
         try:
             async with open_log(bus, run_dir, timeout_s) as log:
                 request = await log.publish(CheckpointRequested())
-                await _wait_for_answer(log, request, Recording(run_dir))
+                await _wait_for_answer(log, request, run_dir)
             return
         except (RollbusError, OSError) as error:  # The caller must get to requeue its job, whatever fails here.
             if str(error) != last_problem:
@@ -47,22 +47,13 @@ async def _request_until_recorded(bus: BusConfig, run_dir: RunDir, timeout_s: fl
         await asyncio.sleep(_POLL_S)
 
 
-async def _wait_for_answer(log: Log, request: int, recording: Recording) -> None:
+async def _wait_for_answer(log: Log, request: int, run_dir: RunDir) -> None:
     """Wait until a checkpoint after the sequence `request` is recorded. The disk is read only once the log has one."""
     while True:
         saved = await log.last(CheckpointSaved.topic)
-        if saved and saved.sequence > request:
-            if await asyncio.to_thread(_is_recorded, recording, saved.sequence, saved.event):
+        if saved and isinstance(saved.event, CheckpointSaved) and saved.sequence > request:
+            if await asyncio.to_thread(Recording(run_dir).checkpoint_step) >= saved.event.step:
                 return
         elif await log.end(CheckpointRequested.topic) < request:
             raise BusError("the broker has lost the request")
         await asyncio.sleep(_POLL_S)
-
-
-def _is_recorded(recording: Recording, sequence: int, event: Event) -> bool:
-    """Whether the log's entry at `sequence` is in the last segment, which is the one that the recorder appends to."""
-    segments = recording.segments()
-    if not segments:
-        return False
-    records = read_records(segments[-1], may_be_torn=True)
-    return any(record.sequence == sequence and record.event == event for record, _ in records)

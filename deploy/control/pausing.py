@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from bus.recording.segments import Recording
+from bus.recording.reader import Recording
 from deploy.console.status import read_status
 from deploy.control.connecting import POLL_S, open_log
 from schemas.config.loading import load_config
@@ -31,6 +31,11 @@ async def set_paused(run_dir: RunDir, paused: bool) -> str:
             report = await log.last(EnginesReported.topic)
             engines = report.event.engines if report and isinstance(report.event, EnginesReported) else []
             followed = all(engine.paused == paused for engine in engines if engine.label)
-            if followed and Recording(run_dir).ledger().paused == paused:  # Only then does it outlast the broker.
+            if followed and await asyncio.to_thread(_is_recorded, run_dir, paused):
                 return word
     return f"{word}, though an engine or the recorder has not followed yet; `rollbus status` says who waits for what"
+
+
+def _is_recorded(run_dir: RunDir, paused: bool) -> bool:
+    """Only a recorded pause outlasts the broker."""
+    return Recording(run_dir).control().paused == paused

@@ -8,11 +8,12 @@ from pathlib import Path
 import jinja2
 import numpy as np
 
-from bus.recording.history import History
+from bus.recording.history import History, Outcome
+from bus.recording.segments import Damaged
 from deploy.console.evaluation import evaluation_table
 from deploy.inspection import charts
 from deploy.inspection.views import Decode, Json, find_decoder, rollout_views, timeline
-from schemas.events import GroupFinished
+from schemas.events import GroupFinished, Totals
 from schemas.runtime.escaping import spell_out_controls
 
 _RECENT_STEPS = 5
@@ -32,48 +33,62 @@ _STEP_PARTS = {
 
 
 def render_report(history: History, warn: Callable[[str], None]) -> str:
-    entries, steps = timeline(history), sorted(history.steps)[-_RECENT_STEPS:]
-    recent = [group for step in reversed(steps) for group in history.groups_of(step) if history.has_payload(group)]
+    entries, steps = list(timeline(history, warn)), history.steps[-_RECENT_STEPS:]
+    recent = [outcome for step in reversed(steps) for outcome in _readable_groups(history, step, warn)]
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters["shorten"] = _shorten
     return environment.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8")).render(
         name=history.run_dir.path.name,
-        facts=_facts(history),
-        charts=[chart for chart in _charts(history, entries) if chart],
+        facts=_facts(history, entries, warn),
+        charts=[chart for chart in _charts(entries) if chart],
         size=(charts.WIDTH, charts.HEIGHT),
         recent=f"steps {steps[0]} to {steps[-1]}" if steps else "no step yet",
         evaluation=_last_evaluation(entries),
-        load=_expert_load(history, recent),
+        load=_expert_load(history, [outcome.finished for outcome in recent]),
         timeline=_timeline(entries),
         rollouts=_extremes(history, recent, find_decoder(history, warn)),
     )
 
 
-def _facts(history: History) -> dict[str, object]:
-    dropped = Counter(drop.reason for drops in history.drops.values() for drop in drops)
-    times = [record.time for record in history.records if record.time]
+def _readable_groups(history: History, step: int, warn: Callable[[str], None]) -> list[Outcome]:
+    try:
+        return [outcome for outcome in history.trained_in(step) if history.has_payload(outcome.finished)]
+    except Damaged as error:
+        warn(f"leaving out the rollouts of step {step}: {error}")
+        return []
+
+
+def _facts(history: History, entries: list[Json], warn: Callable[[str], None]) -> dict[str, object]:
+    try:
+        totals = history.totals()
+    except Damaged as error:
+        warn(f"leaving out the counts of groups: {error}")
+        totals = Totals()
+    trained = max((entry["step"] for entry in entries if entry["kind"] == "step"), default=0)
     return {
         "model": history.config.model.name,
-        "steps": f"{max(history.metrics, default=0)} of {history.config.max_steps}",
-        "time": timedelta(seconds=round(max(times, default=0) - min(times, default=0))),
-        "groups trained": len(history.trained_in),
-        "dropped": ", ".join(f"{count} {reason}" for reason, count in dropped.most_common()) or "none",
+        "steps": f"{trained} of {history.config.max_steps}",
+        "time": timedelta(seconds=round(_seconds(entries))),
+        "groups trained": totals.trained,
+        "dropped": ", ".join(f"{count} {reason}" for reason, count in Counter(totals.dropped).most_common()) or "none",
     }
 
 
-def _charts(history: History, entries: list[Json]) -> Iterator[charts.Chart | None]:
-    def over_steps(name: str) -> charts.Points:
-        return [
-            (step, value)
-            for step, metrics in sorted(history.metrics.items())
-            if (value := metrics.get(name)) is not None
-        ]
+def _seconds(entries: list[Json]) -> float:
+    """How long the run has lasted. What a replay took over from its original has no time."""
+    times: list[float] = [entry["time"] for entry in entries if entry["time"]]
+    return max(times, default=0) - min(times, default=0)
 
-    envs = sorted(
-        {name.split("/")[1] for metrics in history.metrics.values() for name in metrics if name.startswith("env/")}
-    )
+
+def _charts(entries: list[Json]) -> Iterator[charts.Chart | None]:
+    by_step = {entry["step"]: entry["metrics"] for entry in entries if entry["kind"] == "step"}
+
+    def over_steps(name: str) -> charts.Points:
+        return [(step, value) for step, metrics in sorted(by_step.items()) if (value := metrics.get(name)) is not None]
+
+    envs = sorted({name.split("/")[1] for metrics in by_step.values() for name in metrics if name.startswith("env/")})
     rewards = {env: over_steps(f"env/{env}/reward_mean") for env in envs}
     rewards |= {f"{env}, all sampled": over_steps(f"env/{env}/sampled_reward_mean") for env in envs}
     evaluations = {entry["step"]: entry["metrics"] for entry in entries if entry["kind"] == "evaluation"}
@@ -158,11 +173,13 @@ def _timeline(entries: list[Json]) -> Json | None:
     return {"lanes": {name: list(marks.values()) for name, marks in lanes.items()}, "ticks": ticks}
 
 
-def _extremes(history: History, groups: list[GroupFinished], decode: Decode | None) -> dict[str, list[Json]]:
+def _extremes(history: History, groups: list[Outcome], decode: Decode | None) -> dict[str, list[Json]]:
     """Choose the best and the worst rollouts, at most one from a group, as a group's rollouts tend to be alike."""
 
     def ranked(sign: int) -> list[Json]:
-        chosen = sorted(groups, key=lambda group: min(sign * each.reward for each in group.rollouts))[:_ROLLOUTS_SHOWN]
+        chosen = sorted(groups, key=lambda group: min(sign * each.reward for each in group.finished.rollouts))[
+            :_ROLLOUTS_SHOWN
+        ]
         return [
             min(rollout_views(history, group, decode, routes=False), key=lambda view: sign * view["reward"])
             for group in chosen

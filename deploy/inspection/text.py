@@ -9,7 +9,7 @@ from deploy.inspection.views import Json
 _STEP_METRICS = ("reward_mean", "loss", "grad_norm", "mismatch_kl", "route_disagreement", "policy_lag")
 
 
-def timeline_lines(entries: list[Json]) -> Iterator[str]:
+def timeline_lines(entries: Iterable[Json]) -> Iterator[str]:
     for entry in entries:
         yield f"{time.strftime('%m-%d %H:%M:%S', time.localtime(entry['time']))}  {_describe(entry)}"
 
@@ -30,6 +30,8 @@ def _describe(entry: Json) -> str:
             return f"  {entry['engine']} serves nothing{cause}"
         case "pause" | "resume":
             return f"an operator's {entry['kind']}"
+        case "damage":
+            return f"damage: {entry['problem']}"
         case "set_aside":
             return f"a message on {entry['subject']} was set aside: {entry['reason']}"
     return f"{entry['kind']} at step {entry['step']}"
@@ -44,11 +46,15 @@ def step_lines(view: Json) -> Iterator[str]:
         rewards = " ".join(f"{reward:.3g}" for reward in group["rewards"])
         where = f"group {group['group']}  {group['env']} task {group['task']}"
         yield f"{where}  {sum(group['tokens'])} tokens from {', '.join(group['weight_versions'])}  rewards {rewards}"
-    yield from (f"dropped group {drop['group']}  {drop['reason']}: {drop['detail']}" for drop in view["drops"])
+    for drop in view["drops"]:
+        task = f"  {drop['env']} task {drop['task']}" if drop["env"] else ""
+        yield f"dropped group {drop['group']}{task}  {drop['reason']}: {drop['detail']}"
 
 
 def rollout_lines(view: Json) -> Iterator[str]:
     trained = f"advantage {view['advantage']:.3g} at step {view['step']}" if view["step"] else "not trained on"
+    if view["dropped"]:
+        trained = f"dropped as {view['dropped']}"
     yield f"group {view['group']} rollout {view['rollout']}  reward {view['reward']:.3g}  {trained}  {view['finish_reason']}"
     yield from sample_lines(view["samples"])
 

@@ -6,20 +6,23 @@ from typing import Any
 
 import msgspec
 
-from bus.recording.history import History, StoredSample
+from bus.recording.history import History, Outcome, StoredSample
+from bus.recording.index import DAMAGE
 from schemas.columns import LOGPROBS, STANDARD_NAMES, TOKENS, Ragged, Values, dense
 from schemas.config.model import ModelConfig
 from schemas.errors import ModelError, RunError
 from schemas.events import (
     CheckpointSaved,
+    DamageFound,
+    Drop,
     EnginesReported,
     Evaluated,
     Event,
+    GroupDropped,
     GroupFinished,
     PauseSet,
     RunFinished,
     SetAside,
-    StepCommitted,
     StepTrained,
     WeightsPublished,
 )
@@ -27,15 +30,17 @@ from schemas.model.tokenizer import load_tokenizer
 
 Json = dict[str, Any]
 Decode = Callable[[list[int]], str]
+_TIMELINE = StepTrained, WeightsPublished, EnginesReported, Evaluated, PauseSet, CheckpointSaved, RunFinished
+_MISHAPS = DamageFound.topic, SetAside.topic, DAMAGE
 
 
-def timeline(history: History) -> list[Json]:
+def timeline(history: History, warn: Callable[[str], None]) -> Iterator[Json]:
     """List the run's events, with `time` in seconds since 1970. A step trained again after a crash appears twice."""
-    entries = []
+    recording = history.recording
     served: dict[str, str | None] = {}
-    for record in history.records:
-        entries += [{"time": record.time, **entry} for entry in _entries(record.event, served)]
-    return entries
+    marks = recording.index.marks(*(kind.topic for kind in _TIMELINE), *_MISHAPS)
+    for _, record in recording.readable(marks, warn):
+        yield from ({"time": record.time, **entry} for entry in _entries(record.event, served))
 
 
 def _entries(event: Event, served: dict[str, str | None]) -> Iterator[Json]:
@@ -58,35 +63,37 @@ def _entries(event: Event, served: dict[str, str | None]) -> Iterator[Json]:
             yield {"kind": "checkpoint", "step": event.step}
         case RunFinished():
             yield {"kind": "finished", "step": event.step}
+        case DamageFound(mended=True):
+            yield {"kind": "damage", "path": event.path, "problem": event.problem}
         case SetAside():
             yield {"kind": "set_aside", "subject": event.found_on, "reason": event.reason}
 
 
 def step_view(history: History, number: int) -> Json:
     """Describe one step. `engines` is what each engine served when the step was committed."""
-    manifest, groups = history.step(number), [group_view(history, each.group) for each in history.groups_of(number)]
-    engines: Any = []
-    for record in history.records:
-        if isinstance(record.event, EnginesReported):
-            engines = record.event.engines
-        elif isinstance(record.event, StepCommitted) and record.event is manifest:
-            break
+    groups = [group_view(outcome) for outcome in history.trained_in(number)]
+    drops = history.drops_of(number)
+    results = history.results_of([drop.group for drop in drops], number)
     return {
         "step": number,
-        "metrics": history.metrics.get(number),
+        "metrics": history.metrics_of(number),
         "weight_versions": sorted({label for group in groups for label in group["weight_versions"]}),
-        "engines": msgspec.to_builtins(engines),
+        "engines": msgspec.to_builtins(history.engines_at(number)),
         "groups": groups,
-        "drops": [msgspec.structs.asdict(drop) for drop in history.drops.get(number, [])],
+        "drops": [_drop_view(drop, results.get(drop.group)) for drop in drops],
     }
 
 
-def group_view(history: History, number: int) -> Json:
-    group = history.finished(number)
-    step, advantages = history.trained_in.get(number, (None, None))
+def _drop_view(drop: Drop, result: GroupFinished | GroupDropped | None) -> Json:
+    return msgspec.structs.asdict(drop) | {"env": result and result.env, "task": result and result.task}
+
+
+def group_view(outcome: Outcome) -> Json:
+    group, step, advantages = outcome.finished, outcome.step, outcome.advantages
     return {
-        "group": number,
+        "group": group.group,
         "step": step,
+        "dropped": outcome.drop and outcome.drop.reason,
         "env": group.env,
         "task": group.task,
         "rewards": [rollout.reward for rollout in group.rollouts],
@@ -96,13 +103,14 @@ def group_view(history: History, number: int) -> Json:
     }
 
 
-def rollout_views(history: History, group: GroupFinished, decode: Decode | None, *, routes: bool) -> Iterator[Json]:
-    step, advantages = history.trained_in.get(group.group, (None, None))
+def rollout_views(history: History, outcome: Outcome, decode: Decode | None, *, routes: bool) -> Iterator[Json]:
+    group, step, advantages = outcome.finished, outcome.step, outcome.advantages
     for index, (rollout, samples) in enumerate(zip(group.rollouts, history.samples(group), strict=True)):
         yield {
             "group": group.group,
             "rollout": index,
             "step": step,
+            "dropped": outcome.drop and outcome.drop.reason,
             "env": group.env,
             "task": group.task,
             "split": group.split,
@@ -116,11 +124,11 @@ def rollout_views(history: History, group: GroupFinished, decode: Decode | None,
         }
 
 
-def rollout_view(history: History, group: int, rollout: int, decode: Decode | None) -> Json:
-    finished = history.finished(group)
+def rollout_view(history: History, outcome: Outcome, rollout: int, decode: Decode | None) -> Json:
+    finished = outcome.finished
     if rollout >= len(finished.rollouts):
-        raise RunError(f"group {group} has rollouts 0 to {len(finished.rollouts) - 1}")
-    return next(view for view in rollout_views(history, finished, decode, routes=True) if view["rollout"] == rollout)
+        raise RunError(f"group {finished.group} has rollouts 0 to {len(finished.rollouts) - 1}")
+    return next(view for view in rollout_views(history, outcome, decode, routes=True) if view["rollout"] == rollout)
 
 
 def find_decoder(history: History, warn: Callable[[str], None]) -> Decode | None:

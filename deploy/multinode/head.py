@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from bus.recording.segments import Recording
+from bus.recording.reader import Recording
 from deploy.console.display import PlainLines, say
 from deploy.console.run_view import REFRESH_S, RunView
 from deploy.control.checkpointing import request_checkpoint
@@ -172,8 +172,8 @@ class _Head:
 
 def _steps_recorded(run_dir: RunDir) -> tuple[int, int]:
     """The last committed step and the last checkpoint's step in the recording."""
-    ledger = Recording(run_dir).ledger()
-    return ledger.totals.step, ledger.checkpoint_step
+    recording = Recording(run_dir)
+    return recording.committed_step(), recording.checkpoint_step()
 
 
 def _remove_live_files(run_dir: RunDir) -> None:

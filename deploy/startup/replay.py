@@ -1,24 +1,27 @@
 """Making the directory of a replay, whose recording holds some of another run's steps to train on again."""
 
-import os
 import shutil
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 import msgspec
+import numpy as np
 from msgspec.structs import replace
 
+from bus.payloads import PayloadFiles
 from bus.recording.history import History
-from bus.recording.segments import Record, Recording
+from bus.recording.reader import Recording
+from bus.recording.segments import Damaged, Record
+from bus.recording.writer import RecordingWriter
 from consumers.packer.advantages import load_advantage
 from consumers.packer.checks import score
 from schemas.config.loading import dump_config
 from schemas.config.packer import PackerConfig
 from schemas.config.run import RunConfig
 from schemas.errors import ConfigError, RunError
-from schemas.events import AcceptedGroup, CheckpointSaved, Drop, Event, StepCommitted, released
-from schemas.runtime.files import move_into_place
+from schemas.events import AcceptedGroup, CheckpointSaved, Drop, Event, GroupFinished, released
+from schemas.runtime.files import link_or_copy, move_into_place, sync
 from schemas.runtime.mode import ReplayPlan
 from schemas.runtime.run_dir import RunDir
 
@@ -36,22 +39,33 @@ def choose_steps(history: History, first: int | None, last: int | None, max_step
     """Choose the steps to replay: from the last checkpoint before `first`, or else from the earliest within reach."""
     if not history.steps:
         raise RunError(f"the recording in {history.run_dir.path} has no step yet")
-    last = min(history.step(last).step if last else max(history.steps), max_steps)
-    gone = [min(history.steps) - 1]
-    gone += [step for step in history.steps if not all(map(history.has_payload, history.groups_of(step)))]
-    floor = max(step for step in gone if step <= last)
-    starts = sorted(step + 1 for step in {0, *_checkpoints(history)} if floor <= step < last)
-    if not starts:
-        later = min(
-            (step + 1 for step in _checkpoints(history) if max(gone) <= step < max(history.steps)), default=None
-        )
-        reach = f"the earliest step that it can reach is {later}" if later else "it can reach no step"
-        raise RunError(f"a replay cannot reach step {last}, whose checkpoint or payloads are gone; {reach}")
+    last = min(history.step(last).step if last else history.steps[-1], max_steps)
     if first and first > last:
         raise RunError(f"a replay cannot start at step {first} and end at step {last}")
-    if first and first < starts[0]:
-        raise RunError(f"a replay cannot start at step {first}; the earliest step that it can reach is {starts[0]}")
-    return range(max(start for start in starts if start <= (first or starts[0])), last + 1)
+    starts = [step + 1 for step in sorted({0, *_checkpoints(history)}) if step + 1 >= history.steps[0]]
+    wanted = max((start for start in starts if start <= (first or 0)), default=0)
+    reachable = _reachable(history, [start for start in starts if start >= wanted], last)
+    if not reachable:
+        later = _reachable(history, starts, history.steps[-1]) if last < history.steps[-1] else []
+        reach = f"the earliest step that it can reach is {later[0]}" if later else "it can reach no step"
+        history.groups_of(last)  # If its records are damaged, that is the better message.
+        raise RunError(f"a replay cannot reach step {last}, whose checkpoint or rollouts are gone or damaged; {reach}")
+    if first and first < reachable[0]:
+        raise RunError(f"a replay cannot start at step {first}; the earliest step that it can reach is {reachable[0]}")
+    return range(reachable[0], last + 1)
+
+
+def _reachable(history: History, starts: list[int], last: int) -> list[int]:
+    """Those of `starts` from which every step through `last` can be read. It reads no step before the first of them."""
+    starts = [start for start in starts if start <= last]
+    for step in range(last, min(starts, default=last + 1) - 1, -1):
+        try:
+            is_there = all(map(history.has_payload, history.groups_of(step)))
+        except Damaged:
+            is_there = False
+        if not is_there:
+            return [start for start in starts if start > step]
+    return starts
 
 
 def prepare_replay(history: History, config: RunConfig, steps: range, out: Path, *, portable: bool) -> RunDir:
@@ -60,24 +74,26 @@ def prepare_replay(history: History, config: RunConfig, steps: range, out: Path,
     if out.exists() and any(out.iterdir()):
         raise RunError(f"{out} is not empty; choose another --out")
     source, draft = history.run_dir, RunDir(out.resolve().with_name(f".{out.resolve().name}.draft"))
-    bring = shutil.copyfile if portable else _link_or_copy
     shutil.rmtree(draft.path, ignore_errors=True)
     try:
         draft.create_id()
         draft.config.write_text(dump_config(config), encoding="utf-8")
         if source.identity.exists():
             shutil.copyfile(source.identity, draft.identity)
-        recorded = {step: history.metrics[step] for step in steps if step in history.metrics}
-        kept = {step: {name: values.get(name) for name in ("loss", "grad_norm")} for step, values in recorded.items()}
+        recorded = ((step, values) for step in steps if (values := history.metrics_of(step)) is not None)
+        kept = {step: {name: values.get(name) for name in ("loss", "grad_norm")} for step, values in recorded}
         draft.replay_plan.write_bytes(
             msgspec.json.encode(ReplayPlan(first_step=steps[0], last_step=steps[-1], recorded=kept))
         )
         start = _checkpoints(history).get(steps[0] - 1)
         if start:
+            bring = shutil.copyfile if portable else link_or_copy
             shutil.copytree(source.inside(start.path), draft.inside(start.path), copy_function=bring)
-        _bring_payloads(history, steps, draft, bring)
-        events = [history.model, start, *_events(history, config.packer, steps)]
-        Recording(draft).begin_segment("", 0).append((Record(0, event) for event in events if event), durably=True)
+        events = chain([history.model, start], _events(history, config.packer, steps, draft, portable=portable))
+        writer = RecordingWriter(Recording(draft)).begin_segment("", 0)
+        writer.append(Record(0, event) for event in events if event)
+        sync(*draft.payloads.rglob("*"))
+        writer.sync()
         move_into_place(draft.path, out)
     except OSError as error:
         raise RunError(f"cannot write {out}: {error}") from None
@@ -99,43 +115,31 @@ def _refuse_settled(recorded: RunConfig, config: RunConfig) -> None:
 
 
 def _checkpoints(history: History) -> dict[int, CheckpointSaved]:
-    saved = (record.event for record in history.records if isinstance(record.event, CheckpointSaved))
+    saved = (CheckpointSaved(step=step, path=mark.name) for step, mark in history.recording.checkpoints().items())
     return {event.step: event for event in saved if history.run_dir.inside(event.path).is_dir()}
 
 
-def _bring_payloads(history: History, steps: range, to: RunDir, bring: Callable[[Path, Path], object]) -> None:
+def _events(history: History, packer: PackerConfig, steps: range, to: RunDir, *, portable: bool) -> Iterator[Event]:
+    """Yield the replay's groups and manifests, a step at a time, and bring each group's payload to its directory."""
+    rescored, files = packer.advantage != history.config.packer.advantage, PayloadFiles(to)
+    numbers = np.sort(np.fromiter((taken.group for step in steps for taken in history.step(step).taken), np.int64))
+    opened = 0
     for step in steps:
-        for group in history.groups_of(step):
+        manifest, groups = history.step(step), history.groups_of(step)
+        end = int(np.searchsorted(numbers, manifest.totals.opened))
+        yield from released(numbers[opened:end].tolist())
+        opened = end
+        for group in groups:
             if not history.files.is_whole(group.payload):
                 raise RunError(f"the payload {history.files.path(group.payload)} of step {step} is damaged")
-            if group.payload.inline is None and not (path := to.payloads / group.payload.name).exists():
-                path.parent.mkdir(parents=True, exist_ok=True)
-                bring(history.files.path(group.payload), path)
+            yield replace(group, payload=history.files.bring(group.payload, files, portable=portable))
+        yield replace(manifest, drops=[], taken=_advantages(groups, packer) if rescored else manifest.taken)
 
 
-def _events(history: History, packer: PackerConfig, steps: range) -> Iterator[Event]:
-    rescored = packer.advantage != history.config.packer.advantage
-    unopened = deque(sorted(taken.group for step in steps for taken in history.step(step).taken))
-    for step in steps:
-        manifest, groups = history.step(step), []
-        while unopened and unopened[0] < manifest.totals.opened:
-            groups.append(unopened.popleft())
-        yield from released(groups)
-        yield from history.groups_of(step)
-        yield replace(manifest, drops=[], taken=_advantages(history, packer, manifest) if rescored else manifest.taken)
-
-
-def _advantages(history: History, packer: PackerConfig, manifest: StepCommitted) -> list[AcceptedGroup]:
+def _advantages(groups: list[GroupFinished], packer: PackerConfig) -> list[AcceptedGroup]:
     advantage, taken = load_advantage(packer.advantage), []
-    for group in history.groups_of(manifest.step):
+    for group in groups:
         if isinstance(verdict := score(group, advantage), Drop):
             raise ConfigError(f"packer.advantage fails on group {group.group}: {verdict.detail}")
         taken.append(verdict)
     return taken
-
-
-def _link_or_copy(source: Path | str, target: Path | str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:  # Another file system.
-        shutil.copyfile(source, target)

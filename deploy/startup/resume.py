@@ -8,7 +8,7 @@ from xxhash import xxh3_64_hexdigest
 
 from bus.connection import connect
 from bus.recording.config_history import keep_outgoing_config
-from bus.recording.segments import Recording
+from bus.recording.reader import Recording
 from bus.streams import delete_streams
 from producers.envs.mixture import Mixture
 from producers.envs.tasks import stored_prompt

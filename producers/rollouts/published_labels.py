@@ -4,7 +4,7 @@ import asyncio
 
 from bus.ledger import Ledger
 from bus.log import Entry
-from bus.recording.segments import Recording, read_records
+from bus.recording.reader import Recording
 from bus.service import Service
 from schemas.events import WeightsPublished
 
@@ -43,6 +43,4 @@ class PublishedLabels:
 
     def _read_recording(self) -> set[str]:
         """Return the recorded labels, with those that a refill abandoned: an engine may have outlived the broker."""
-        paths = Recording(self._service.run_dir).segments()
-        events = (record.event for path in paths for record, _ in read_records(path, may_be_torn=path == paths[-1]))
-        return {event.label for event in events if isinstance(event, WeightsPublished)}
+        return Recording(self._service.run_dir).labels()

@@ -33,6 +33,7 @@ class RunDir:
         self.report = self.path / "report.html"
         self.tensorboard = self.path / "tensorboard"
         self.recording = self.path / "recording"
+        self.recording_index = self.recording / "index"
         self.payloads = self.path / "payloads"
         self.weights = self.path / "weights"
         self.frozen_weights = self.weights / ".frozen"

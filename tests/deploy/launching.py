@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import psutil
 from click.testing import CliRunner
 
-from bus.recording.segments import Recording
+from bus.recording.reader import Recording
 from deploy.cli.main import main
 from schemas.config.run import demo_config_path
 from schemas.runtime.run_dir import RunDir

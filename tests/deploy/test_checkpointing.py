@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from bus.recording.segments import Recording
+from bus.recording.reader import Recording
 from consumers.recorder.service import record
 from deploy.control.checkpointing import request_checkpoint
 from deploy.control.connecting import open_log

@@ -4,8 +4,8 @@ import pytest
 from msgspec.structs import replace
 
 from bus.recording.audit import audit
-from bus.recording.history import read_records
-from bus.recording.segments import Recording
+from bus.recording.reader import Recording
+from bus.recording.writer import RecordingWriter
 from schemas.events import GroupFinished, GroupsOpened, StepCommitted, StepTrained
 from schemas.runtime.run_dir import RunDir
 from tests.bus.histories import random_history
@@ -58,10 +58,10 @@ def without(kind):
     ],
 )
 def test_a_doubled_or_missing_group_or_step_fails_the_audit(recording, tmp_path, spoil, problem):
-    records = list(read_records(RunDir(recording)))
+    records = [record for _, record in Recording(RunDir(recording)).history()]
     first = next(record.event for record in records if isinstance(record.event, StepCommitted)).taken[0]
     spoilt = [replace(record, event=event) for record in records if (event := spoil(record.event, first))]
-    Recording(RunDir(tmp_path / "spoilt")).begin_segment("", 0).append(spoilt)
+    RecordingWriter(Recording(RunDir(tmp_path / "spoilt"))).begin_segment("", 0).append(spoilt)
 
     output = rollbus("audit", tmp_path / "spoilt", "--json", code=1)
 

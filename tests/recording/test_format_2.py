@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from bus.recording.segments import Recording
+from bus.recording.reader import Recording
 from schemas.events import CheckpointRequested
 from schemas.runtime.run_dir import RunDir
 from tests.deploy.launching import assert_whole, read_metrics, rollbus

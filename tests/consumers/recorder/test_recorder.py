@@ -10,7 +10,9 @@ from bus.ledger import Ledger
 from bus.log import Log
 from bus.payloads import PayloadFiles, PayloadStore
 from bus.recording.history import History
-from bus.recording.segments import FORMAT, Record, Recording, read_header
+from bus.recording.reader import Recording
+from bus.recording.segments import FORMAT, Record, Segments
+from bus.recording.writer import RecordingWriter
 from bus.streams import delete_streams, find_streams
 from consumers.recorder.refill import plan_refill
 from consumers.recorder.service import record
@@ -71,7 +73,7 @@ async def test_a_restarted_recorder_records_each_event_once(recorder, run_dir):
         await eventually(lambda: len(recorded(run_dir)) >= len(events))
 
     assert recorded(run_dir) == events
-    assert len(Recording(run_dir).segments()) == 1
+    assert Segments(run_dir).last() == 1
 
 
 async def test_the_recorder_ends_with_the_run(recorder, make_config, run_dir):
@@ -87,14 +89,14 @@ async def test_the_recorder_ends_with_the_run(recorder, make_config, run_dir):
 @pytest.mark.parametrize("seed", range(10))
 def test_a_refill_restores_the_ledger_and_releases_running_groups(run_dir, seed):
     history = h.random_history(seed)
-    Recording(run_dir).begin_segment("epoch", 0).append(Record(0, event) for event in history.events)
+    RecordingWriter(Recording(run_dir)).begin_segment("epoch", 0).append(Record(0, event) for event in history.events)
 
     refill = plan_refill(Recording(run_dir), PayloadFiles(run_dir))
 
-    ledger = h.History(*refill.events).ledger
+    ledger = h.History(*refill.events()).ledger
     assert h.summary(ledger) == h.summary(history.ledger) | {"running": dict.fromkeys(history.ledger.running, "")}
     assert ledger.wanted.withdrawn
-    assert len(refill.events) < len(history.events)
+    assert len(list(refill.events())) < len(history.events)
 
 
 async def test_an_empty_broker_is_refilled_with_payloads_readable(recorder, connection, run_dir):
@@ -136,8 +138,8 @@ async def test_a_refill_stops_before_a_step_whose_payload_is_lost(recorder, conn
 
 async def test_a_damaged_recording_leaves_the_broker_as_it_is(streams, make_config, run_dir):
     await Log(streams).publish(h.MODEL)
-    Recording(run_dir).begin_segment("first", 0).path.write_bytes(b"damaged")
-    Recording(run_dir).begin_segment("second", 0)
+    RecordingWriter(Recording(run_dir)).begin_segment("first", 0).begin_segment("second", 0)
+    Segments(run_dir).path(1).write_bytes(b"damaged")
 
     with pytest.raises(RecordingError):
         await record(make_config(), run_dir, None)
@@ -201,11 +203,12 @@ async def test_trimming_keeps_what_is_pending_and_the_state_behind_stray_message
 
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("keep_steps", [None, 0, 2])
-def test_retention_lets_go_only_of_groups_that_were_settled_far_enough_behind_a_checkpoint(seed, keep_steps):
-    retention, ledger, taken_at, let_go = Retention(keep_steps, 2), Ledger(), {}, 0
+def test_retention_lets_go_only_of_groups_that_were_settled_far_enough_behind_a_checkpoint(run_dir, seed, keep_steps):
+    writer = RecordingWriter(Recording(run_dir)).begin_segment("epoch", 0)
+    retention, ledger, taken_at, let_go = Retention(writer.recording, keep_steps, 2), Ledger(), {}, 0
     for sequence, event in enumerate(random_history(seed).events, start=1):
         ledger.apply(sequence, event.subject, event)
-        retention.note(event)
+        writer.append([Record(0, event)])
         taken_at |= {taken.group: event.step for taken in getattr(event, "taken", ())}
         let_go = max(let_go, retention.first_kept_group(ledger.checkpoint_step))
 
@@ -225,7 +228,9 @@ async def test_the_config_is_recorded_when_it_changes_and_each_step_finds_its_ow
             await settle(log, run_dir)
 
     history = History(run_dir)
-    configs = [record.event.toml for record in history.records if isinstance(record.event, RunConfigured)]
+    configs = [
+        record.event.toml for _, record in history.recording.history() if isinstance(record.event, RunConfigured)
+    ]
     assert len(configs) == 3
     assert not any("hush" in toml or "nats://" in toml for toml in configs)
     warnings, rates = [], []
@@ -240,16 +245,18 @@ async def test_the_config_is_recorded_when_it_changes_and_each_step_finds_its_ow
 async def test_a_live_log_of_format_1_goes_on_in_a_segment_of_the_new_format(recorder, streams, run_dir, monkeypatch):
     with monkeypatch.context() as earlier:
         earlier.setattr("bus.recording.segments.FORMAT", 1)
-        Recording(run_dir).begin_segment(streams.epoch, 0)
+        RecordingWriter(Recording(run_dir)).begin_segment(streams.epoch, 0)
     await Log(streams).publish(h.MODEL)
 
     async with recorder():
         await eventually(lambda: recorded(run_dir) == [h.MODEL])
 
-    assert [read_header(path).format for path in Recording(run_dir).segments()] == [1, FORMAT]
+    assert [Segments(run_dir).header(number).format for number in (1, 2)] == [1, FORMAT]
 
 
 def test_a_refill_forgets_a_request_for_a_checkpoint(run_dir):
-    Recording(run_dir).begin_segment("epoch", 0).append([Record(0, h.MODEL), Record(0, CheckpointRequested())])
+    RecordingWriter(Recording(run_dir)).begin_segment("epoch", 0).append(
+        [Record(0, h.MODEL), Record(0, CheckpointRequested())]
+    )
 
-    assert plan_refill(Recording(run_dir), PayloadFiles(run_dir)).events == [h.MODEL]
+    assert list(plan_refill(Recording(run_dir), PayloadFiles(run_dir)).events()) == [h.MODEL]

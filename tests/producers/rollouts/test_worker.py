@@ -6,7 +6,9 @@ from contextlib import asynccontextmanager
 import pytest
 import transformers  # noqa: F401  Its first import is not safe from the threads of two workers at once.
 
-from bus.recording.segments import Record, Recording
+from bus.recording.reader import Recording
+from bus.recording.segments import BEGINNING, Record, position_of
+from bus.recording.writer import RecordingWriter
 from producers.envs.mixture import load_mixture
 from producers.rollouts.worker import work
 from schemas.dropped_payload import decode_dropped
@@ -195,8 +197,8 @@ async def test_a_label_is_accepted_before_the_workers_ledger_has_seen_it(run, wo
 async def test_a_label_that_has_left_the_log_is_accepted(run, worker, engine, run_dir, abandoned):
     old = WeightsPublished(label=label(3), path=None)
     run_dir.recording.mkdir(exist_ok=True)
-    Recording(run_dir).begin_segment("first", 0).append([Record(0, old)])
-    Recording(run_dir).begin_segment("second", 0, abandoned)
+    RecordingWriter(Recording(run_dir)).begin_segment("first", 0).append([Record(0, old)])
+    RecordingWriter(Recording(run_dir)).begin_segment("second", 0, [(BEGINNING, position_of(2))] if abandoned else [])
     engine.default = {**READY, "step": 3}
     async with worker():
         await eventually(lambda: len(run.ledger.finished) == 4 or run.ledger.dropped)
