@@ -125,6 +125,10 @@ class Segments:
             raise RecordingError(f"{path} is damaged in its header")
         return header
 
+    def stretch_at(self, position: int) -> Stretch:
+        """The stretch that the one record at `position` takes."""
+        return position, next((found.end for found in self.scan(position, position + 1)), position)
+
     def scan(self, start: int, stop: int) -> Iterator[Found]:
         """Yield the records, and the damage between them, that begin from `start` and before `stop`."""
         first, offset = segment_and_offset(start)

@@ -115,7 +115,7 @@ def _give_up_checkpoint(refill: Refill, path: str, *, before: int) -> None:
         others = [mark for mark in saved if mark not in damaged]
         newest = max((mark.step for mark in others if _is_on_disk(recording, mark)), default=0)
         given_up = damaged + [mark for mark in others if mark.step > newest]
-        refill.abandon(*((mark.position, mark.position + 1) for mark in given_up))
+        refill.abandon(*(recording.segments.stretch_at(mark.position) for mark in given_up))
 
 
 def _cut_at(refill: Refill, damage: Damaged) -> None:
@@ -181,4 +181,4 @@ def _built_on(recording: Recording, lost: set[int]) -> Iterator[Stretch]:
             case _:
                 is_void = False
         if is_void:
-            yield position, position + 1
+            yield recording.segments.stretch_at(position)

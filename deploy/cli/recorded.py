@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -95,7 +95,7 @@ def replay(directory: Path, out: Path, first: int | None, last: int | None, over
 @click.command()
 @directory_argument
 @click.option("--step", type=_INDEX, help="Show this step's metrics, groups, drops, engines and weight versions.")
-@click.option("--group", type=_INDEX, help="Show the text and reward of each rollout of this group.")
+@click.option("--group", type=_INDEX, help="Show each rollout of this group, or how far it got if it was dropped.")
 @click.option("--rollout", type=_INDEX, help="With --group: show this rollout, with each token's logprob and routes.")
 @click.option("--eval", "held_out", is_flag=True, help="List the tasks of the last evaluation, or of that of --step.")
 @click.option("--env", metavar="NAME", help="With --eval: only this environment's tasks.")
@@ -129,14 +129,8 @@ def inspect(
     if (rollout is not None and group is None) or (step and group is not None):
         raise click.UsageError("give --step, or --group, or --group with --rollout")
     history = _open(directory)
-    if group is not None and rollout is not None:
-        view = views.rollout_view(history, history.outcome(group), rollout, views.find_decoder(history, _warn))
-        lines = text.rollout_lines(view)
-    elif group is not None:
-        outcome = history.outcome(group)
-        each = list(views.rollout_views(history, outcome, views.find_decoder(history, _warn), routes=False))
-        view = views.group_view(outcome) | {"rollouts": each}
-        lines = (line for one in each for line in text.rollout_lines(one))
+    if group is not None:
+        view, lines = _inspect_group(history, group, rollout)
     elif step:
         view = views.step_view(history, step)
         lines = text.step_lines(view)
@@ -151,22 +145,29 @@ def inspect(
 @directory_argument
 @click.option("--step", type=_INDEX, help="Only this step's rollouts.  [default: all, trained on or not]")
 @click.option("--eval", "held_out", is_flag=True, help="Write the evaluations' rollouts, and not those for training.")
+@click.option(
+    "--dropped", is_flag=True, help="Write the groups that workers gave up, with their tasks and transcripts."
+)
 @click.option("--routes", is_flag=True, help="Include each token's experts.")
 @click.option("--bundle", is_flag=True, help="Write --step as a directory that `rollbus replay` takes on any machine.")
 @click.option(
     "--out", type=click.Path(path_type=Path), help="A new file, or the bundle's directory.  [default: standard output]"
 )
-def export(directory: Path, step: int | None, held_out: bool, routes: bool, bundle: bool, out: Path | None) -> None:
+def export(
+    directory: Path, step: int | None, held_out: bool, dropped: bool, routes: bool, bundle: bool, out: Path | None
+) -> None:
     """Write rollouts as JSON Lines, or a step as a bundle.
 
     A bundle holds the last checkpoint before its step, and the rollouts of the steps since.
     """
     from deploy.inspection.evaluations import export_evaluations
-    from deploy.inspection.export import export_rollouts
+    from deploy.inspection.export import export_dropped, export_rollouts
     from deploy.startup.replay import choose_steps, prepare_replay
     from deploy.supervision.failures import explaining_os_errors
     from schemas.runtime.run_dir import RunDir
 
+    if dropped and (held_out or routes or bundle):
+        raise click.UsageError("--dropped goes only with --step and --out")
     if _wants_evaluations(directory, held_out, step):
         if routes or bundle:
             raise click.UsageError("an evaluation's rollouts have no routes, and make no bundle")
@@ -181,6 +182,8 @@ def export(directory: Path, step: int | None, held_out: bool, routes: bool, bund
         with explaining_os_errors("write the bundle"):
             prepare_replay(history, history.config, steps, out, portable=True)
         click.echo(f"wrote steps {steps[0]} to {steps[-1]} to {out}")
+    elif dropped:
+        _write_rollouts(export_dropped(history, step), out)
     else:
         _write_rollouts(export_rollouts(history, step, routes=routes, warn=_warn), out)
 
@@ -202,6 +205,24 @@ def report(directory: Path, out: Path | None) -> None:
     with explaining_os_errors("write the report"):
         out.write_text(page, encoding="utf-8")
     click.echo(out)
+
+
+def _inspect_group(history: "History", group: int, rollout: int | None) -> tuple[dict[str, Any], Iterable[str]]:
+    """Describe a group or one of its rollouts, as JSON and as lines."""
+    from deploy.inspection import dropped, text, views
+    from schemas.events import GroupDropped
+
+    outcome = history.outcome(group)
+    if isinstance(outcome.result, GroupDropped):
+        view = dropped.dropped_view(history.files, outcome.result)
+        return view, dropped.dropped_lines(view)
+    decode = views.find_decoder(history, _warn)
+    if rollout is not None:
+        view = views.rollout_view(history, outcome, rollout, decode)
+        return view, text.rollout_lines(view)
+    rollouts = list(views.rollout_views(history, outcome, decode, routes=False))
+    lines = (line for each in rollouts for line in text.rollout_lines(each))
+    return views.group_view(outcome) | {"rollouts": rollouts}, lines
 
 
 def _open(directory: Path) -> "History":

@@ -4,14 +4,24 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 
 from bus.recording.history import History, Outcome
+from deploy.inspection.dropped import dropped_view
 from deploy.inspection.views import Decode, find_decoder, rollout_views
-from schemas.events import GroupFinished
+from schemas.events import SKIP_REASONS, GroupDropped, GroupFinished
 
 
 def export_rollouts(history: History, step: int | None, *, routes: bool, warn: Callable[[str], None]) -> Iterator[str]:
     """Make a JSON line for each rollout whose payload is still there. `dropped` says why one was not trained on."""
     outcomes = history.trained_in(step) if step else history.outcomes()
     return _rollout_lines(history, outcomes, find_decoder(history, warn), routes=routes, warn=warn)
+
+
+def export_dropped(history: History, step: int | None) -> Iterator[str]:
+    """Make a JSON line for each group that a worker gave up, or only for those listed while `step` was filled."""
+    if step and step - 1 not in (0, *history.steps):
+        history.step(step)  # Says which steps there are.
+    results = (outcome.result for outcome in (history.dropped_in(step) if step else history.outcomes()))
+    given_up = (each for each in results if isinstance(each, GroupDropped) and each.reason not in SKIP_REASONS)
+    return (json.dumps(dropped_view(history.files, each)) for each in given_up)
 
 
 def _rollout_lines(

@@ -116,7 +116,7 @@ def test_a_recording_that_is_shorter_than_its_index_says_so(run_dir, segment):
 @pytest.mark.usefixtures("segment")
 def test_abandoned_records_leave_the_history(run_dir):
     second = list(Recording(run_dir).history())[1][0]
-    begin(run_dir, "next", [(second, second + 1)]).append(RECORDS[:1])
+    begin(run_dir, "next", [Segments(run_dir).stretch_at(second)]).append(RECORDS[:1])
 
     assert records(run_dir) == [RECORDS[0], RECORDS[2], RECORDS[0]]
 
