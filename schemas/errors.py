@@ -52,6 +52,10 @@ class PayloadError(RollbusError):
         """The file at fault. None if the damaged bytes came from the event itself or from the broker."""
 
 
+class DamageError(RollbusError):
+    """A file of a checkpoint or of published weights is missing, cut short or changed."""
+
+
 class RecordingError(RollbusError):
     """A recording cannot be read."""
 

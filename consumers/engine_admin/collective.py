@@ -54,7 +54,7 @@ class CollectiveUpdate:
             return True
         # An engine takes no patch of a step that it has had, though a lost broker can bring one again.
         is_newest = all(label_step(each) < label_step(weights.label) for each in run_labels if each != weights.label)
-        return is_newest and self._previous() is not None
+        return is_newest and self.previous() is not None
 
     async def end_session(self) -> None:
         """Call this before a unit loads from a directory. The next transfer then begins a session, with all units."""
@@ -67,7 +67,7 @@ class CollectiveUpdate:
 
     async def prepare(self, weights: Weights) -> bool:
         """Do what can be done while the engines serve. Return False if the weights must come from their directory."""
-        previous = self._previous()
+        previous = self.previous()
         self._patch, self._given_up = None, True
         return await self._transfer.prepare(
             weights.source, label_step(weights.label), previous.source if previous else ""
@@ -80,7 +80,7 @@ class CollectiveUpdate:
         logger.info("%s %s", TRANSFER_DONE, weights.label)
 
     async def write_patch(self, weights: Weights) -> None:
-        previous = self._previous()
+        previous = self.previous()
         assert previous
         if await self.prepare(weights):
             self._patch = _Patch(previous, weights, await self._transfer.calls_to_send(), set(self._units))
@@ -110,7 +110,7 @@ class CollectiveUpdate:
 
     async def abandon(self, error: EngineError) -> None:
         """Give up a transfer that has failed. Raises `RunError` if too many have in a row."""
-        self._given_up = True
+        self._patch, self._given_up = None, True
         self._count_failure(error)
         await self._transfer.close()
         with suppress(EngineError):
@@ -124,7 +124,7 @@ class CollectiveUpdate:
             )
         logger.error("%s %s", TRANSFER_FAILED, error)
 
-    def _previous(self) -> Weights | None:
+    def previous(self) -> Weights | None:
         """The weights that all units have, if a delta can start from them."""
         held = [self._sent if self._transfer.is_open else unit.loaded for unit in self._units]
         pairs = zip(held, self._units, strict=True)

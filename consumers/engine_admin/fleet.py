@@ -16,6 +16,7 @@ from consumers.engine_admin.collective import CollectiveUpdate
 from consumers.engine_admin.stragglers import UpdateTimes
 from consumers.engine_admin.transfer import Transfer
 from consumers.engine_admin.unit import Engine, Unit, Weights, all_of
+from consumers.engine_admin.verifier import Verifier
 from schemas.config.inference import PauseMode
 from schemas.errors import EngineError
 from schemas.events import EngineState
@@ -50,6 +51,7 @@ class Fleet:
             role: [unit for unit in self._units if unit.role == role] for role in ("both", "prefill", "decode")
         }
         self._collective = CollectiveUpdate(transfer, self._units) if transfer else None
+        self._verifier = Verifier()
         self._weights: Weights | None = None
         self._paused = False
         self._run_labels: set[str] = set()
@@ -69,7 +71,10 @@ class Fleet:
         self._wake()
 
     async def run(self) -> None:
-        """Keep the engines in the wanted state, for ever. Raises `RunError` for a fault that no retry can mend."""
+        """Keep the engines in the wanted state, for ever.
+
+        Raises `RunError` for a fault that no retry can mend, and `DamagedWeights` before any engine serves those.
+        """
         loops = [self._keep_current(unit) for unit in self._units]
         loops += [self._keep_checking(unit, engine) for unit in self._units for engine in unit.engines]
         if self._collective:
@@ -164,10 +169,15 @@ class Fleet:
             return
         if collective:
             await collective.end_session()
+        # An engine without the run's weights has just started, perhaps long after they were verified.
+        preparations = [self._verifier.verify(weights, afresh=unit.label not in self._run_labels)]
         if not (self._paused or unit.any_paused):
-            await self._read_ahead(unit, weights)
+            preparations.append(self._read_ahead(unit, weights))
+        await all_of(preparations)
         await self._pause(unit, for_update=True)
         await unit.load(weights)
+        await self._verifier.confirm(weights)
+        await unit.set_label(weights)
 
     async def _read_ahead(self, unit: Unit, weights: Weights) -> None:
         """Have a unit read `weights` while it serves.
@@ -297,14 +307,23 @@ class Fleet:
             if await collective.prepare(weights):
                 await pause_all()
                 await collective.broadcast(weights)
+                await self._verifier.confirm(weights)
                 sent = True
+
+        async def write_patch() -> None:
+            # A patch is the difference from the weights before, so damage to those would reach the engines too.
+            previous = collective.previous()
+            await collective.write_patch(weights)
+            for each in filter(None, [previous, weights]):
+                await self._verifier.confirm(each)
 
         async def label_and_resume(unit: Unit) -> None:
             await unit.set_label(weights)
             await self._finish(unit, weights)
 
         try:
-            await self._while_healthy(self._units, collective.write_patch(weights) if collective.patches else send())
+            await self._verifier.verify(weights)
+            await self._while_healthy(self._units, write_patch() if collective.patches else send())
         except EngineError as error:
             await collective.abandon(error)
         if sent:

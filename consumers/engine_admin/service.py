@@ -6,12 +6,14 @@ import time
 from contextlib import AsyncExitStack, nullcontext, suppress
 from pathlib import Path
 
+from bus.damage import report_damage
 from bus.ledger import ControlLedger
 from bus.service import Service
 from consumers.engine_admin.client import AdminClient
 from consumers.engine_admin.fleet import Fleet
 from consumers.engine_admin.transfer import Transfer
 from consumers.engine_admin.unit import Weights
+from consumers.engine_admin.verifier import DamagedWeights
 from router.endpoints import admin_credential, find_addresses
 from schemas.config.model import ModelConfig
 from schemas.config.run import RunConfig
@@ -41,8 +43,13 @@ async def administer(service: Service[ControlLedger], config: RunConfig) -> None
             transfer = Transfer(config.inference, clients, run_dir.weight_patches, run_dir.sender_packages)
             stack.push_async_callback(transfer.close)
         fleet = Fleet(clients, config.inference.pause_mode, transfer, group_size=config.inference.parallel.data)
-        async with background(_follow_log(service, config, fleet), fleet.run(), _prune(service, fleet)):
-            await _report(service, fleet, config.supervisor.startup_timeout_s)
+        timeout_s = config.supervisor.startup_timeout_s
+        try:
+            async with background(_follow_log(service, config, fleet), fleet.run(), _prune(service, fleet)):
+                await _report(service, fleet, timeout_s)
+        except DamagedWeights as damage:
+            problem = f"{damage}; the trainer makes them again from its checkpoint"
+            await report_damage(service, damage.directory, problem, timeout_s)
 
 
 async def _release(service: Service[ControlLedger], clients: list[AdminClient]) -> None:
@@ -99,8 +106,10 @@ def _wanted_weights(service: Service[ControlLedger], model: ModelConfig, *, adap
     directory = service.run_dir.inside(wanted.path)
     # Weights that were published under another config may have no adapter.
     if adapters and (directory / ADAPTER_DIRECTORY).is_dir():
-        return Weights(wanted.label, str(directory / ADAPTER_DIRECTORY), is_base=False, is_adapter=True)
-    return Weights(wanted.label, str(directory), is_base=False)
+        return Weights(
+            wanted.label, str(directory / ADAPTER_DIRECTORY), is_base=False, is_adapter=True, checksum=wanted.checksum
+        )
+    return Weights(wanted.label, str(directory), is_base=False, checksum=wanted.checksum)
 
 
 async def _prune(service: Service[ControlLedger], fleet: Fleet) -> None:

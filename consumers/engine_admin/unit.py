@@ -24,6 +24,8 @@ class Weights:
     """Whether a fresh engine already has them."""
     is_adapter: bool = False
     """Whether they are a LoRA adapter for the model that engines start from."""
+    checksum: str = ""
+    """Of the published directory's list of checksums, if it has one."""
 
 
 @dataclass(eq=False)
@@ -148,7 +150,7 @@ class Unit:
             self.reading_ahead = False
 
     async def load(self, weights: Weights) -> None:
-        """Have the paused ranks that lack `weights` read them from their directory, and label them."""
+        """Have the paused ranks that lack `weights` read them from their directory. `set_label` must follow."""
 
         async def reload(engine: Engine) -> None:
             if engine.lacks(weights):
@@ -156,7 +158,6 @@ class Unit:
                 await load(weights.source)
 
         await self._call_all(reload)
-        await self.set_label(weights)
         self.loaded = weights
 
     async def transfer(self, path: str, body: object) -> None:

@@ -73,7 +73,7 @@ def _train(config: RunConfig, session: TrainerSession, dims: ParallelDims, timeo
             session.save_checkpoint(step, partial(save_checkpoint, learner.optimizer, dims, step))
 
     planned_last_step = session.last_step
-    for step in session.steps():
+    for step in session.steps(checkpoint_if_due):
         session.report(step, learner.train_on(step) | learner.usage.end_step())
         publish(step.number)
         checkpoint_if_due(step.number)

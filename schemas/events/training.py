@@ -44,6 +44,8 @@ class CheckpointSaved(BaseEvent, frozen=True, kw_only=True):
     topic = "checkpoint"
     step: Count
     path: RunPath
+    checksum: str = ""
+    """Of the directory's list of checksums (`schemas.runtime.checksums`). Empty before format 3."""
 
 
 class WeightsPublished(BaseEvent, frozen=True, kw_only=True):
@@ -55,6 +57,8 @@ class WeightsPublished(BaseEvent, frozen=True, kw_only=True):
     """None for the model that the run started from."""
     withdrawn: bool = False
     """Set by a refill. Weights are not synced to disk, so after a broker is lost the trainer publishes them again."""
+    checksum: str = ""
+    """Of the directory's list of checksums. Empty for the model that the run started from, and before format 3."""
 
     @property
     def step(self) -> int:

@@ -52,6 +52,8 @@ class RunDir:
         """Locks, heartbeats and addresses. Nothing in it matters once the run's processes have gone."""
         self.addresses = self.live / "addresses.json"
         self.progress = self.live / "progress.json"
+        self.trainer_claim = self.live / "trainer.claim"
+        """Names the newest trainer, so that an older one stops also where locks do not cross hosts."""
         self.heartbeats = self.live / "heartbeats"
         self.restart_groups = self.live / "teams"
         self.rendezvous = self.live / "job"

@@ -1,16 +1,11 @@
-"""Writing weights and checkpoints to the run directory, and announcing them on the log.
+"""Writing weights and checkpoints to the run directory.
 
-Weights have one writer thread and checkpoints another, so that a long checkpoint holds up no weights. Whether they are
-written there or on the training thread, these hold:
-
-- A directory is written as a draft, renamed once every rank has written its part, and announced after that.
-- Weights are announced in the order of their steps, each after any evaluation that is due for the weights before.
-- A checkpoint is announced after the weights of its step. Later steps and their weights may come before it.
+Weights have one writer thread and checkpoints another, so that a long checkpoint holds up no weights. Whether it is
+written there or on the training thread, a directory begins as a draft. Once every rank has written its part, it gets
+its checksums, is renamed, and goes to the `Announcer`.
 """
 
-import asyncio
 import time
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from datetime import timedelta
@@ -18,73 +13,72 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from consumers.trainer.client.announcer import Announcer
 from consumers.trainer.client.bus_thread import BusThread
+from consumers.trainer.client.fence import Fence
+from consumers.trainer.client.sealing import seal
 from consumers.trainer.client.snapshot import Snapshot
 from consumers.trainer.client.step_clock import StepClock
-from consumers.trainer.client.writer_group import WriterGroup
+from consumers.trainer.client.writer_group import WriterGroup, has_process_group
 from consumers.trainer.client.writer_thread import WriterThread
 from schemas.config.run import RunConfig
-from schemas.events import CheckpointSaved, Evaluated, WeightsPublished, label_step
+from schemas.events import CheckpointSaved, WeightsPublished, label_step
+from schemas.runtime.checksums import Checksums, write_checksums
 from schemas.runtime.files import copy_durably, move_into_place, sync, writing
 from schemas.runtime.run_dir import RunDir
 
 WEIGHT_SNAPSHOTS = 2
 """The most that a rank holds: one that is being written, and one more, so that a single slow write stops nothing."""
 
-_NO_AGREEMENT = WriterGroup()
-"""For a `save` on the training thread, which itself waits for the other ranks."""
-
 
 class Publisher:
     """The training thread of every rank calls its methods in the same order. Only rank 0 renames and announces."""
 
-    def __init__(self, config: RunConfig, run_dir: RunDir, rank: int, bus: BusThread, clock: StepClock) -> None:
+    def __init__(
+        self,
+        config: RunConfig,
+        run_dir: RunDir,
+        bus: BusThread,
+        clock: StepClock,
+        fence: Fence,
+        announcer: Announcer | None,
+    ) -> None:
+        """Rank 0 alone has an `announcer`."""
         self._config = config
         self._run_dir = run_dir
-        self._rank = rank
         self._bus = bus
-        self._service = bus.service
         self._clock = clock
+        self._fence = fence
+        self._announcer = announcer
         self._failure: Future[None] = Future()
         self._weights = WriterThread("rollbus-weights", self._failure)
         self._checkpoints = WriterThread("rollbus-checkpoints", self._failure)
-        self._labels: deque[str | None] = deque([None] * (WEIGHT_SNAPSHOTS + 1), maxlen=WEIGHT_SNAPSHOTS + 1)
-        """Of the latest weights that were handed over, oldest first."""
         self._write_times: dict[str, float] = {}
-
-    @property
-    def last_label(self) -> str | None:
+        self.last_label: str | None = None
         """The label of the last weights that were handed over. They may not be announced yet."""
-        return self._labels[-1]
 
     def publish_weights(self, label: str, save: Callable[[Path], object] | None) -> None:
-        """Write weights on this thread, and announce them. None stands for the base model."""
+        """Write weights on this thread. None stands for the base model."""
         with self._clock.counting("export_s"):
             self._await_all(self._weights.unfinished(), "the weights to be written")
-        with self._clock.counting("eval_wait_s"):
-            self.await_evaluation(self.last_label)
-        self._labels.append(label)
-        with self._clock.counting("export_s"):
+            self.last_label = label
             if save is not None:
-                self._write_weights(label, Snapshot(save), None, _NO_AGREEMENT)
-            elif self._rank == 0:
-                self._bus.call(self._service.log.publish(WeightsPublished(label=label, path=None)))
+                self._write_weights(label, Snapshot(save), self._blocking_group())
+            elif self._announcer:
+                self._bus.call(self._announcer.announce(WeightsPublished(label=label, path=None)))
 
     def publish_snapshot(self, label: str, take: Callable[[], Snapshot]) -> None:
         """Wait for room, take a snapshot of the weights, and leave the rest to the writer thread."""
-        if in_the_way := self._weights.unfinished()[: 1 - WEIGHT_SNAPSHOTS]:
-            with self._clock.counting("eval_wait_s"):  # That write waits for it too, and the disk is not to blame.
-                self.await_evaluation(self._labels[0])
         with self._clock.counting("export_s"):
-            self._await_all(in_the_way, "the weights to be written")
-            self._weights.submit(partial(self._write_weights, label, take(), self.last_label, self._weights_group))
-            self._labels.append(label)
+            self._await_all(self._weights.unfinished()[: 1 - WEIGHT_SNAPSHOTS], "the weights to be written")
+            self._weights.submit(partial(self._write_weights, label, take(), self._weights_group))
+            self.last_label = label
 
     def save_checkpoint(self, step: int, save: Callable[[Path], object]) -> None:
-        """Write a checkpoint on this thread, and announce it."""
+        """Write a checkpoint on this thread."""
         self.await_checkpoint()
         with self._clock.counting("checkpoint_s"):
-            self._write_checkpoint(step, Snapshot(save), self._weights.unfinished(), _NO_AGREEMENT)
+            self._write_checkpoint(step, Snapshot(save), self._weights.unfinished(), self._blocking_group())
 
     def save_checkpoint_snapshot(self, step: int, take: Callable[[], Snapshot]) -> None:
         """Wait for the checkpoint before, take a snapshot, and leave the rest to the writer thread."""
@@ -94,30 +88,24 @@ class Publisher:
             self._checkpoints.submit(partial(self._write_checkpoint, step, take(), weights, group))
 
     def await_checkpoint(self) -> None:
-        """Wait until the checkpoint that is being written, if there is one, is announced."""
+        """Wait until the checkpoint that is being written, if there is one, has gone to the announcer."""
         with self._clock.counting("checkpoint_s"):
             self._await_all(self._checkpoints.unfinished(), "the checkpoint to be written")
 
     def await_writes(self) -> None:
-        """Wait until everything that was handed over is announced."""
+        """Wait until everything that was handed over has gone to the announcer."""
         with self._clock.counting("export_s"):
             self._await_all(self._weights.unfinished(), "the weights to be written")
         self.await_checkpoint()
 
-    def await_evaluation(self, label: str | None, *, ends_run: bool = False) -> None:
-        """Wait until the weights `label` are evaluated, if due. Each rank waits here, where no collective can time out."""
-        if label is None or not self._service.mode.generates:
-            return
-        step = label_step(label)
-        if self._config.evaluates_at(step) or (ends_run and self._config.evaluates):
-            with self._service.heartbeat.waiting_for(f"the evaluator to finish with the weights of step {step}"):
-                self.result(self._bus.start(self._until_evaluated(step)))
-
-    def result(self, future: Future[Any]) -> Any:
+    def is_done(self, future: Future[Any], timeout_s: float | None) -> bool:
         """Wait for `future`. If a write or the bus fails first, raise that error, since `future` may then never end."""
-        wait([future, self._failure, self._bus.ended], return_when=FIRST_COMPLETED)
+        either: list[Future[Any]] = [future, self._failure, self._bus.ended]
+        wait(either, timeout_s, return_when=FIRST_COMPLETED)
         self._raise_if_failed()
-        return self._bus.result(future)
+        if self._bus.ended.done():
+            self._bus.ended.result()
+        return future.done()
 
     def take_write_times(self) -> dict[str, float]:
         """Return how long the writes took that have ended since the last call."""
@@ -127,6 +115,11 @@ class Publisher:
         """Abandon what is not written yet, as a crash would."""
         self._weights.stop()
         self._checkpoints.stop()
+
+    @cached_property
+    def training_group(self) -> WriterGroup:
+        """The training threads of all ranks."""
+        return self._new_group()
 
     @cached_property
     def _weights_group(self) -> WriterGroup:
@@ -139,50 +132,62 @@ class Publisher:
     def _new_group(self) -> WriterGroup:
         return WriterGroup(self._config.trainer.ranks, timedelta(seconds=self._config.supervisor.collective_timeout_s))
 
-    def _write_weights(self, label: str, snapshot: Snapshot, previous_label: str | None, group: WriterGroup) -> None:
+    def _blocking_group(self) -> WriterGroup | None:
+        """The group for a write on the training thread. Ranks without torch's have none, and rank 0 hashes alone."""
+        ranks = self._config.trainer.ranks
+        return self.training_group if ranks == 1 or has_process_group(ranks) else None
+
+    def _write_weights(self, label: str, snapshot: Snapshot, group: WriterGroup | None) -> None:
         step, began = label_step(label), time.monotonic()
         final = self._run_dir.published_weights(label)
-        self._write_draft(snapshot, step, final, group)
+        checksums = self._write_draft(snapshot, step, final, group)
         self._write_times["weights_write_s"] = time.monotonic() - began
-        self.await_evaluation(previous_label)
-        with group.together():
-            if self._rank != 0:
+        with (group or WriterGroup()).together():
+            if not self._announcer:
                 return
-            self._place(snapshot, step, final, durably=False)
+            checksum = self._place(checksums, step, final, durably=False)
             self._keep_if_due(step, final)  # First, because a restart does not save a published step again.
-            self._bus.call(self._service.log.publish(WeightsPublished(label=label, path=self._run_dir.relative(final))))
+            event = WeightsPublished(label=label, path=self._run_dir.relative(final), checksum=checksum)
+            self._bus.call(self._announcer.announce(event))
 
-    def _write_checkpoint(self, step: int, snapshot: Snapshot, weights: list[Future[None]], group: WriterGroup) -> None:
+    def _write_checkpoint(
+        self, step: int, snapshot: Snapshot, weights: list[Future[None]], group: WriterGroup | None
+    ) -> None:
         final, began = self._run_dir.checkpoint(step), time.monotonic()
-        self._write_draft(snapshot, step, final, group)
+        checksums = self._write_draft(snapshot, step, final, group)
         self._write_times["checkpoint_write_s"] = time.monotonic() - began
-        # A restart from this checkpoint would never keep or evaluate the weights of earlier steps.
+        # A restart from this checkpoint would never keep the weights of earlier steps.
         self._await_all(weights, "the weights to be written")
-        with group.together():
-            if self._rank != 0:
+        with (group or WriterGroup()).together():
+            if not self._announcer:
                 return
             with writing(self._run_dir.metrics):
                 sync(*filter(Path.exists, [self._run_dir.metrics]))
-            self._place(snapshot, step, final, durably=True)
-            self._bus.call(self._service.log.publish(CheckpointSaved(step=step, path=self._run_dir.relative(final))))
+            checksum = self._place(checksums, step, final, durably=True)
+            event = CheckpointSaved(step=step, path=self._run_dir.relative(final), checksum=checksum)
+            self._bus.call(self._announcer.announce(event))
 
-    def _write_draft(self, snapshot: Snapshot, step: int, final: Path, group: WriterGroup) -> None:
+    def _write_draft(self, snapshot: Snapshot, step: int, final: Path, group: WriterGroup | None) -> Checksums:
         draft = self._run_dir.draft_of(final, step)
-        with group.together(), writing(draft):
+        with (group or WriterGroup()).together(), writing(draft):
+            if self._announcer:
+                self._fence.check()
             draft.mkdir(parents=True, exist_ok=True)
             snapshot.write(draft)
+        return seal(snapshot, draft, group or WriterGroup()) if group or self._announcer else {}
 
-    def _place(self, snapshot: Snapshot, step: int, final: Path, *, durably: bool) -> None:
-        """Make the draft, which every rank has written, appear whole as `final`."""
+    def _place(self, checksums: Checksums, step: int, final: Path, *, durably: bool) -> str:
+        """Make the finished draft appear whole as `final`, and return the hash of its list of checksums."""
         draft = self._run_dir.draft_of(final, step)
+        self._fence.check()
         with writing(draft):
-            if snapshot.finish:
-                snapshot.finish(draft)
+            checksum = write_checksums(draft, checksums)
             if durably:
                 sync(*draft.rglob("*"), draft)
             move_into_place(draft, final)
             if durably:
                 sync(final.parent, self._run_dir.path)
+        return checksum
 
     def _keep_if_due(self, step: int, weights: Path) -> None:
         every = self._config.keep_models.every
@@ -193,16 +198,9 @@ class Publisher:
     def _await_all(self, writes: list[Future[None]], what: str) -> None:
         self._raise_if_failed()
         for write in writes:
-            with self._service.heartbeat.waiting_for(what):
-                self.result(write)
+            with self._bus.service.heartbeat.waiting_for(what):
+                self.is_done(write, None)
 
     def _raise_if_failed(self) -> None:
         if self._failure.done():
             self._failure.result()
-
-    async def _until_evaluated(self, step: int) -> None:
-        while True:
-            last = await self._service.log.last(Evaluated.topic)
-            if last and isinstance(last.event, Evaluated) and last.event.step >= step:
-                return
-            await asyncio.sleep(0.1)

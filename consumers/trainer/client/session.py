@@ -2,30 +2,32 @@
 
 import asyncio
 import logging
-import math
 import shutil
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 
-import msgspec
-
+from bus.damage import report_damage
 from bus.ledger import Ledger, LedgerPart, RankLedger
 from bus.log import Entry
 from bus.service import Service, join
+from consumers.trainer.client.announcer import Announcer
 from consumers.trainer.client.bus_thread import BusThread
+from consumers.trainer.client.fallback import plan_fallback
+from consumers.trainer.client.fence import Fence
 from consumers.trainer.client.gathering import GatheredBatch, gather_batches
 from consumers.trainer.client.idleness import Idleness
+from consumers.trainer.client.metrics_file import append_line, cut_after
 from consumers.trainer.client.publisher import Publisher
 from consumers.trainer.client.same_model import require_same_model
 from consumers.trainer.client.snapshot import Snapshot
 from consumers.trainer.client.step_clock import StepClock
 from schemas.config.run import RunConfig
-from schemas.errors import RunError
+from schemas.errors import DamageError, PayloadError, RunError
 from schemas.events import (
     PLAIN_BATCHING,
     BatchesBuilt,
@@ -42,7 +44,8 @@ from schemas.events import (
     new_label,
 )
 from schemas.routed_experts import MoeLayout
-from schemas.runtime.files import write_atomically, writing
+from schemas.runtime.checksums import verify_directory
+from schemas.runtime.files import sync, writing
 from schemas.runtime.heartbeat import Heartbeat
 from schemas.runtime.mode import resolve_mode
 from schemas.runtime.run_dir import RunDir
@@ -56,6 +59,7 @@ Save = Callable[[Path], object]
 """Writes into an empty directory. With several ranks each calls it, and none may return before all have written."""
 _ReadStep = tuple[BatchesBuilt, list[GatheredBatch]]
 _LOOK_FOR_THE_END_S = 2
+_LOOK_FOR_A_REQUEST_S = 0.25
 
 
 class TrainerSession:
@@ -89,18 +93,22 @@ class TrainerSession:
         self._batching = PLAIN_BATCHING
         self._step_metrics: dict[str, float] = {}
         self._clock = StepClock()
+        self._fence = Fence(run_dir)
+        self._announcer: Announcer | None = None
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             stack.enter_context(self.run_dir.exclusive("trainer" if self._rank == 0 else f"trainer-rank{self._rank}"))
             self._bus = BusThread(self._open_service)
-            self._publisher = Publisher(self.config, self.run_dir, self._rank, self._bus, self._clock)
+            self._publisher = Publisher(self.config, self.run_dir, self._bus, self._clock, self._fence, self._announcer)
             stack.callback(self._publisher.close)
             stack.callback(self._bus.close)  # First, which ends a writer's wait for the log.
             self._service = self._bus.service
-            self._bus.call(self._find_start())
+            self._verify_checkpoint(self._bus.call(self._find_start()))
             if self._rank == 0:
-                self._forget_after_checkpoint()
+                # Frozen weights are not synced to the disk, so after a crash they cannot be trusted either.
+                for leftover in [*self.run_dir.drafts(), self.run_dir.frozen_weights]:
+                    shutil.rmtree(leftover, ignore_errors=True)
             self._stack = stack.pop_all()
         return self
 
@@ -108,12 +116,18 @@ class TrainerSession:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         with self._stack:
+            if isinstance(error, DamageError) and self.checkpoint_path and self.trained_step == self.start_step:
+                self._give_up_checkpoint(error)  # Found by loading it, as one without checksums can only be.
             if kind is not None:
                 return
             self.await_writes()
-            if isinstance(self._ledger, Ledger) and self.trained_step >= self.last_step:
-                self._publisher.await_evaluation(self._publisher.last_label, ends_run=True)
+            if not (self._announcer and isinstance(self._ledger, Ledger)):
+                return
+            ends_run = self.trained_step >= self.last_step
+            self._await_idly(self._bus.start(self._announcer.until_done(ends_run=ends_run)), "the last weights")
+            if ends_run:
                 shutil.rmtree(self.run_dir.frozen_weights, ignore_errors=True)
+                self._sync_final_weights(self._ledger)
                 self._bus.call(self._finish(self._ledger))
 
     def announce_model(
@@ -133,19 +147,48 @@ class TrainerSession:
             ModelAnnounced(layout=layout, vocab_size=vocab_size, max_positions=max_positions, batching=batching)
         )
 
-    def steps(self) -> "Iterator[Step]":
+    def steps(self, checkpoint_if_due: Callable[[int], object] | None = None) -> "Iterator[Step]":
         """Yield each step after `start_step`. The next one is read while this one trains.
 
         If the run ends early, as when no signal is left, they stop there and `last_step` becomes the last one yielded.
+        If a checkpoint is requested during a wait for data, all ranks call `checkpoint_if_due(trained_step)`.
         """
+        if self._rank == 0:
+            cut_after(self.run_dir.metrics, self.start_step)
         numbers = range(self.start_step + 1, self.last_step + 1)
         reads = deque(self._bus.start(self._read(number)) for number in numbers[:1])
         for number in numbers:
-            with self._clock.counting("data_wait_s"), self._heartbeat.waiting_for(f"a packer to build step {number}"):
-                if self._publisher.result(reads[0]) is None:
-                    self.last_step = number - 1
-                    return
+            self._await_idly(reads[0], f"a packer to build step {number}", checkpoint_if_due)
+            if reads[0].result() is None:
+                self.last_step = number - 1
+                return
             yield self._next_step(number, reads)  # No name holds it here, so its memory goes with the caller's.
+
+    def _await_idly(
+        self, future: Future[Any], what: str, checkpoint_if_due: Callable[[int], object] | None = None
+    ) -> None:
+        """Wait for `future` between two steps, and meanwhile answer requests for a checkpoint.
+
+        With `checkpoint_if_due` it is a collective. No rank then leaves while another waits, since one that has begun
+        the next step could take no part in a checkpoint.
+        """
+        announcer = self._announcer
+        while True:
+            evaluating = announcer.awaited_evaluation() if announcer else None
+            shown = what if evaluating is None else f"the evaluator to finish with the weights of step {evaluating}"
+            counted = self._clock.counting("data_wait_s" if evaluating is None else "eval_wait_s")
+            with counted, self._heartbeat.waiting_for(shown):
+                waits = not self._publisher.is_done(future, _LOOK_FOR_A_REQUEST_S)
+                is_requested = bool(announcer and announcer.is_requested())
+                if checkpoint_if_due:
+                    waits, is_requested = self._publisher.training_group.any_rank(waits, is_requested)
+            if not waits:
+                future.result()
+                return
+            if is_requested and checkpoint_if_due and self.trained_step != self._checkpoint_step:
+                checkpoint_if_due(self.trained_step)
+            elif is_requested and announcer:
+                self._bus.call(announcer.answer_request(self.trained_step))
 
     def _next_step(self, number: int, reads: "deque[Future[_ReadStep | None]]") -> "Step":
         from consumers.trainer.client.batches import MicroBatch, Step
@@ -183,10 +226,8 @@ class TrainerSession:
                 for key, value in metrics.items()
             },
         }
-        # JSON has no NaN.
-        line = {key: value if value is not None and math.isfinite(value) else None for key, value in values.items()}
-        with writing(self.run_dir.metrics), self.run_dir.metrics.open("ab") as file:
-            file.write(msgspec.json.encode(line) + b"\n")
+        self._fence.check()
+        line = append_line(self.run_dir.metrics, values)
         self._publish(StepTrained(step=step.number, metrics=line))
         if self._has_no_lag(step.number, self._ledger):
             require_same_model(step.number, values, self.config.trainer, self.config.model.dtype)
@@ -195,7 +236,7 @@ class TrainerSession:
         """Have the engines serve the weights that `save` writes. None stands for `model.name` as it is.
 
         Nothing happens while a recovering trainer is still behind the weights that it had published before.
-        Weights that are due for an evaluation stay on the engines until that is over, so this may wait.
+        Weights that are due for an evaluation stay on the engines until that is over, and newer ones wait on the disk.
         """
         if step < self._publish_from:
             return
@@ -233,7 +274,7 @@ class TrainerSession:
         self._checkpoint_step = step
 
     def await_writes(self) -> None:
-        """Wait until every snapshot is written and announced. Call it before you destroy torch's process group."""
+        """Wait until every snapshot is written. Call it before you destroy torch's process group."""
         self._publisher.await_writes()
 
     @asynccontextmanager
@@ -243,12 +284,17 @@ class TrainerSession:
         async with (
             background(self._heartbeat.beat()),
             joining as service,
+            AsyncExitStack() as stack,
         ):
             if isinstance(ledger, Ledger):
                 service.observers.append(lambda _: self._idleness.note(idle=not ledger.running and not ledger.paused))
+                await self._fence.claim(service.log)
+                self._announcer = Announcer(cast("Service[Ledger]", service), self.config, self._fence)
+                await stack.enter_async_context(background(self._announcer.run()))
             yield service
 
-    async def _find_start(self) -> None:
+    async def _find_start(self) -> str:
+        """Find where training starts, and return the checksum of that checkpoint."""
         log = self._service.log
         saved, wanted = [
             entry and entry.event
@@ -261,8 +307,27 @@ class TrainerSession:
         self._base_label = wanted.label if isinstance(wanted, WeightsPublished) and wanted.path is None else None
         if not self._mode.generates:  # No engine would load the others.
             self._publish_from = self.last_step
-        if self.checkpoint_path and not self.checkpoint_path.is_dir():
-            raise RunError(f"the run's checkpoint {self.checkpoint_path} is missing")
+        return saved.checksum if isinstance(saved, CheckpointSaved) else ""
+
+    def _verify_checkpoint(self, checksum: str) -> None:
+        """Check this rank's share of the checkpoint. If that is damaged, the others wait for it in their first collective."""
+        if self.checkpoint_path is None:
+            return
+        try:
+            with self._heartbeat.waiting_for("the checkpoint to be verified"):
+                verify_directory(self.checkpoint_path, checksum, share=self._rank, shares=self.config.trainer.ranks)
+        except DamageError as damage:
+            self._give_up_checkpoint(damage)
+        except OSError as error:
+            raise RunError(f"cannot read the checkpoint {self.checkpoint_path}: {error}") from None
+
+    def _give_up_checkpoint(self, damage: DamageError) -> NoReturn:
+        assert self.checkpoint_path
+        problem = plan_fallback(damage, self.start_step, self.run_dir, self._mode, self.config.checkpoint.every)
+        self._bus.call(self._report_damage(self.checkpoint_path, problem))
+
+    async def _report_damage(self, path: Path, problem: str) -> NoReturn:
+        await report_damage(self._service, path, problem, self.config.supervisor.startup_timeout_s)
 
     def _has_no_lag(self, step: int, ledger: Ledger) -> bool:
         """Whether every token of `step` was sampled from the weights that train on it.
@@ -279,18 +344,6 @@ class TrainerSession:
         spans = (span for group in ledger.steps[step].groups for sample in group.samples() for span in sample.sampled)
         return all(span.label == label for span in spans)
 
-    def _forget_after_checkpoint(self) -> None:
-        # Frozen weights are not synced to the disk, so after a crash they cannot be trusted either.
-        for leftover in [*self.run_dir.drafts(), self.run_dir.frozen_weights]:
-            shutil.rmtree(leftover, ignore_errors=True)
-        if self.run_dir.metrics.exists():
-            # Only what follows the checkpoint can be torn, as the file is synced before each one.
-            lines = self.run_dir.metrics.read_bytes().splitlines(keepends=True)
-            with writing(self.run_dir.metrics):
-                write_atomically(
-                    self.run_dir.metrics, *(line for line in lines if 0 < _step_of(line) <= self.start_step)
-                )
-
     async def _read(self, step: int) -> _ReadStep | None:
         """Read this rank's share of `step`, or return None if the run ends before it."""
         while True:
@@ -302,7 +355,12 @@ class TrainerSession:
             match await self._service.log.last(DropsCommitted.topic):
                 case Entry(event=DropsCommitted() as decision) if decision.ends_run and decision.totals.step < step:
                     return None
-        return built, await gather_batches(self._service.payloads, built.payload)
+        try:
+            return built, await gather_batches(self._service.payloads, built.payload)
+        except PayloadError as error:
+            if self._mode.replay:  # It has no engine to sample the group again.
+                raise
+            await self._report_damage(error.path or self.run_dir.payloads, f"step {step} cannot be read: {error}")
 
     async def _await_built(self, step: int) -> BatchesBuilt:
         service, ledger = self._service, self._ledger
@@ -324,6 +382,11 @@ class TrainerSession:
         if self._rank == 0:
             self._bus.call(self._service.log.publish(event))
 
+    def _sync_final_weights(self, ledger: Ledger) -> None:
+        if ledger.wanted and ledger.wanted.path and (final := self.run_dir.inside(ledger.wanted.path)).is_dir():
+            with writing(final), self._heartbeat.waiting_for("the final weights to be synced"):
+                sync(*final.rglob("*"), final, final.parent, self.run_dir.path)
+
     async def _finish(self, ledger: Ledger) -> None:
         service = self._service
         await service.reach(await service.log.streams.last_sequence())
@@ -336,15 +399,5 @@ class TrainerSession:
                 await service.until(engines_are_current, "the engine admin to load the last weights")
         except TimeoutError:
             logger.warning("ending the run, though not every engine has loaded the last weights")
+        self._fence.check()
         await service.log.publish(RunFinished(step=self.trained_step, early=self.last_step < self._mode.last_step))
-
-
-class _Line(msgspec.Struct):
-    step: int
-
-
-def _step_of(line: bytes) -> int:
-    try:
-        return msgspec.json.decode(line, type=_Line).step
-    except msgspec.DecodeError:
-        return 0

@@ -1,5 +1,6 @@
 """What a LoRA run publishes: the adapter in peft's format, and beside it the plain model where one is needed."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
@@ -37,7 +38,7 @@ class AdapterExporter:
             if self._writes:
                 write_adapter(adapter, directory / ADAPTER_DIRECTORY, base_name=self._base_name)
 
-        return Snapshot(write, beside.finish if beside else None)
+        return replace(beside, write=write) if beside else Snapshot(write)
 
 
 class LoraExporter:
@@ -59,4 +60,4 @@ class LoraExporter:
         keep = self._config.keep_models
         is_kept = bool(keep.every and step > 0 and step % keep.every == 0)
         may_be_best = keep.best is not None and self._config.evaluates_at(step)
-        return not self.serves_adapter or step == last_step or is_kept or may_be_best
+        return not self.serves_adapter or step >= last_step or is_kept or may_be_best

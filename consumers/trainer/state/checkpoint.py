@@ -18,13 +18,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 
 from consumers.trainer.client.snapshot import Snapshot
 from consumers.trainer.parallel import ParallelDims, local_shard
 from consumers.trainer.state.optimizer import Optimizer
-from schemas.errors import RunError
+from schemas.errors import DamageError, RunError
+from schemas.runtime.checksums import Checksums, FileState, hash_files
 
 
 def save_checkpoint(optimizer: Optimizer, dims: ParallelDims, step: int, directory: Path) -> None:
@@ -45,13 +47,22 @@ class CheckpointSnapshots:
         """Copy this rank's shards of what `save_checkpoint` would write to the host. No rank waits for another."""
         state = _whole_state(self._optimizer, self._dims, step)
         copies = {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
-        return Snapshot(partial(_write, copies, step, self._group))
+        return Snapshot(partial(_write, copies, step, self._group), checksums=self._own_checksums)
+
+    def _own_checksums(self, directory: Path) -> Checksums:
+        return hash_files(directory, [path.name for path in directory.glob(f"__{self._dims.world.index}_*.distcp")])
 
 
 def load_checkpoint(optimizer: Optimizer, dims: ParallelDims, step: int, directory: Path) -> None:
-    """Put the model, the optimiser and the random generators back as they were after `step`."""
+    """Put the model, the optimiser and the random generators back as they were after `step`.
+
+    Raises `DamageError` for a file that is missing or cut, which is all that shows in a checkpoint without checksums.
+    """
     with _as_run_error(f"cannot resume from {directory}"):
-        saved = FileSystemReader(directory).read_metadata().state_dict_metadata
+        metadata = _read_metadata(directory)
+        if dims.world.index == 0:
+            _require_whole_files(directory, metadata)
+        saved = metadata.state_dict_metadata
         training = _training_state(optimizer)
         if differing := training.keys() ^ {key for key in saved if key.startswith(("model.", "optimizer."))}:
             raise RunError(
@@ -69,6 +80,28 @@ def load_checkpoint(optimizer: Optimizer, dims: ParallelDims, step: int, directo
             torch.cuda.set_rng_state(state)
         else:
             torch.set_rng_state(state)
+
+
+def _read_metadata(directory: Path) -> Metadata:
+    try:
+        return FileSystemReader(directory).read_metadata()
+    except FileNotFoundError:
+        raise DamageError(f"{directory / '.metadata'} is missing") from None
+    except (EOFError, pickle.UnpicklingError) as error:
+        raise DamageError(f"{directory / '.metadata'} is cut short or damaged: {_reason(error)}") from None
+
+
+def _require_whole_files(directory: Path, metadata: Metadata) -> None:
+    ends: dict[str, int] = {}
+    for place in metadata.storage_data.values():
+        ends[place.relative_path] = max(ends.get(place.relative_path, 0), place.offset + place.length)
+    for name, end in ends.items():
+        if (size := FileState.of(directory / name).size) < end:
+            raise DamageError(f"{directory / name} has {size} bytes, and {end} were written")
+
+
+def _reason(error: BaseException) -> str:
+    return str(error) or type(error).__name__
 
 
 def _write(state: dict[str, Tensor], step: int, group: dist.ProcessGroup | None, directory: Path) -> None:
@@ -105,7 +138,7 @@ def _as_run_error(failure: str) -> Iterator[None]:
     try:
         yield
     except (OSError, EOFError, pickle.UnpicklingError) as error:
-        raise RunError(f"{failure}: {error}") from None
+        raise RunError(f"{failure}: {_reason(error)}") from None
     except CheckpointException as error:
         cause, _ = next(iter(error.failures.values()))
-        raise RunError(f"{failure}: {cause}") from None
+        raise RunError(f"{failure}: {_reason(cause)}") from None

@@ -25,6 +25,7 @@ from schemas.errors import ModelError
 from schemas.model.carried_files import read_carried
 from schemas.model.hf_config import Settings
 from schemas.model.tokenizer import load_tokenizer
+from schemas.runtime.checksums import Checksums, hash_files
 
 log = logging.getLogger("rollbus.trainer")
 
@@ -73,6 +74,7 @@ class Exporter:
         """This rank's frozen files, from the first snapshot until they are written."""
         self._spare_copies: list[dict[WeightFile, HostCopy]] = []
         """The memory of snapshots that have been written, for later ones to use again."""
+        self._frozen_checksums: Checksums = {}
         self._can_link = True
 
     def save(self, directory: Path) -> None:
@@ -93,7 +95,7 @@ class Exporter:
             if file not in copies:
                 copies[file] = HostCopy(file, tensors, self._base)
             copies[file].fill(tensors)
-        return Snapshot(partial(self._write_snapshot, copies), self._write_other_files)
+        return Snapshot(partial(self._write_snapshot, copies), self._write_other_files, self._own_checksums)
 
     def _is_frozen(self, plain: str, tensor: torch.Tensor) -> bool:
         """Whether no step changes what is published of a tensor. A buffer may change, as may a weight's adapter."""
@@ -128,9 +130,16 @@ class Exporter:
             return
         while self._unwritten_frozen:
             self._frozen_directory.mkdir(parents=True, exist_ok=True)
-            write_file(*self._unwritten_frozen.popitem(), self._base, self._frozen_directory)
+            file, tensors = self._unwritten_frozen.popitem()
+            write_file(file, tensors, self._base, self._frozen_directory)
+            self._frozen_checksums |= hash_files(self._frozen_directory, [file.name])
         for file in self._frozen[self._world.index :: self._world.size]:
             self._link_or_copy(self._frozen_directory / file.name, directory / file.name)
+
+    def _own_checksums(self, directory: Path) -> Checksums:
+        """Hash the files that this rank has written. A frozen one was hashed once, so later damage to it still shows."""
+        own = self._changing[self._world.index :: self._world.size]
+        return hash_files(directory, [file.name for file in own]) | self._frozen_checksums
 
     def _link_or_copy(self, source: Path, target: Path) -> None:
         try:

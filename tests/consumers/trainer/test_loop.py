@@ -26,7 +26,7 @@ class RecordingSession:
     def announce_model(self, layout, *, batching, **shape):
         self.announced = layout and layout.moe_layers, shape
 
-    def steps(self):
+    def steps(self, checkpoint_if_due):
         return map(numbered_step, range(self.start_step + 1, 5))
 
     def report(self, step, metrics):

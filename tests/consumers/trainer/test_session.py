@@ -22,6 +22,7 @@ from schemas.events import (
     StepTrained,
     WeightsPublished,
 )
+from schemas.runtime.checksums import CHECKSUM_FILE
 from schemas.runtime.live import read_heartbeats
 from schemas.runtime.run_dir import AlreadyRunning
 from schemas.runtime.tasks import background
@@ -164,7 +165,7 @@ async def test_weights_appear_whole_or_not_at_all(running, run_dir):
         await train(lambda session: session.publish_weights(0, whole))
 
     path = run_dir.inside(service.ledger.wanted.path)
-    assert sorted(run_dir.weights.rglob("*")) == [path, path / "model"]
+    assert sorted(run_dir.weights.rglob("*")) == [path, path / CHECKSUM_FILE, path / "model"]
 
 
 async def test_ranks_share_each_step_and_one_directory_of_weights(running, run_dir):
@@ -189,7 +190,11 @@ async def test_ranks_share_each_step_and_one_directory_of_weights(running, run_d
     for group, one, other in zip(GROUPS, first, second, strict=True):
         assert sorted([tokens(one), tokens(other)]) == sorted(sample.tokens.tolist() for sample in group.samples)
     assert [line["rank"] for line in metrics(run_dir)] == [0] * 4
-    assert {file.name for file in run_dir.inside(service.ledger.wanted.path).iterdir()} == {"shard0", "shard1"}
+    assert {file.name for file in run_dir.inside(service.ledger.wanted.path).iterdir()} == {
+        CHECKSUM_FILE,
+        "shard0",
+        "shard1",
+    }
 
 
 async def test_the_run_ends_only_once_the_engines_serve_the_last_weights(running, run_dir):
@@ -208,17 +213,12 @@ async def test_the_run_ends_only_once_the_engines_serve_the_last_weights(running
     assert service.run_finished()
 
 
-async def test_a_second_trainer_a_metric_named_step_and_a_missing_checkpoint_are_refused(running, run_dir):
+async def test_a_second_trainer_and_a_metric_named_step_are_refused(running, run_dir):
     async with running() as (_, train):
         with pytest.raises(AlreadyRunning, match="another trainer"):
             await train(lambda session: TrainerSession(session.config, run_dir).__enter__())
         with pytest.raises(RunError, match="named `step`"):
             await train(lambda session: session.report(next(session.steps()), {"step": 0.5}))
-        with pytest.raises(Crash):
-            await train(lambda session: loop(session, crash_after=2))
-        shutil.rmtree(run_dir.checkpoints)
-        with pytest.raises(RunError, match="step_000002 is missing"):
-            await train(loop)
 
 
 @pytest.mark.filterwarnings("error")
