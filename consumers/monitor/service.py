@@ -7,13 +7,16 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
+from msgspec.structs import replace
+
 from bus.ledger import Ledger
 from bus.log import Entry
 from bus.service import Service
 from consumers.monitor.feed import Feed, Point
+from consumers.monitor.run_warnings import RunWarnings
 from consumers.monitor.sinks import Sink
 from schemas.config.run import RunConfig
-from schemas.events import Evaluated, PauseSet, StepTrained
+from schemas.events import DamageFound, Evaluated, PauseSet, StepTrained
 from schemas.runtime.live import EngineProgress, Progress, write_progress
 from schemas.runtime.run_dir import RunDir
 
@@ -59,9 +62,11 @@ async def monitor(service: Service[Ledger], _: RunConfig) -> None:
     recent: deque[Entry] = deque(maxlen=_RECENT_STEPS)
 
     last_truncation = _truncation(service.ledger.trained)
+    warnings = RunWarnings()
 
     def track_steps(entry: Entry) -> None:
         nonlocal last_truncation
+        warnings.note(entry.event)
         if isinstance(entry.event, StepTrained):
             last_truncation = _truncation(entry.event) or last_truncation
             recent.append(entry)
@@ -70,10 +75,13 @@ async def monitor(service: Service[Ledger], _: RunConfig) -> None:
 
     def write() -> None:
         with suppress(OSError):
-            write_progress(service.run_dir, _summarise(service, recent, last_truncation))
+            progress = _summarise(service, recent, last_truncation)
+            write_progress(service.run_dir, replace(progress, warnings=warnings.lines()))
 
     service.observers.append(track_steps)
     try:
+        async for entry in service.log.read(DamageFound.topic):  # A refill has put these there before anybody joined.
+            warnings.note(entry.event)
         while True:
             seen = service.ledger.sequence
             write()

@@ -61,6 +61,10 @@ def detail_lines(progress: Progress) -> Iterator[str]:
     yield from engine_lines(progress)
 
 
+def warning_lines(progress: Progress) -> list[str]:
+    return [f"warning: {warning}" for warning in progress.warnings]
+
+
 def truncation_lines(progress: Progress) -> Iterator[str]:
     if progress.last_truncation:
         step, share = progress.last_truncation
@@ -103,6 +107,7 @@ def status_lines(status: Status) -> Iterator[str]:
     if status.progress:
         yield step_line(status.progress)
         yield from detail_lines(status.progress)
+        yield from warning_lines(status.progress)
     for entry in status.processes:
         note = f"waiting for {status.waiting[entry.name]}" if entry.name in status.waiting else entry.url or ""
         yield f"  {entry.name:<16} pid {entry.pid:<8} {note}".rstrip()
@@ -126,6 +131,7 @@ def closing_lines(run_dir: RunDir, mode: RunMode, progress: Progress | None, sec
             yield groups_line(progress)
             yield from evaluation_lines(progress)
         yield from truncation_lines(progress)
+        yield from warning_lines(progress)
         if progress.ended_because:
             yield f"no signal is left, so the run ends at step {progress.step}: {progress.ended_because}"
             if run_dir.checkpoint(progress.step).exists():

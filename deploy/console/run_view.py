@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from deploy.console.display import Display
-from deploy.console.lines import waiting_lines
+from deploy.console.lines import waiting_lines, warning_lines
 from deploy.console.status import read_waiting
 from deploy.planning.topology import Placement
 from router.readiness import answers_a_request
@@ -24,6 +24,7 @@ class RunView:
         self._placement = placement
         self._display = display
         self._ready = False
+        self._warned: set[str] = set()
 
     async def refresh(self, starting: Mapping[str, str]) -> None:
         """Update the display. `starting` maps each process that is not healthy yet to the reason."""
@@ -45,4 +46,8 @@ class RunView:
                 )
         with suppress(OSError):  # A lost terminal, or a hiccup of the file system, must not end a run.
             progress = None if serves else read_progress(self._run_dir)
+            for line in warning_lines(progress) if progress else []:
+                if line not in self._warned:
+                    self._warned.add(line)
+                    self._display.say(line)
             self._display.show(progress, waits + waiting_lines(read_waiting(self._run_dir)))

@@ -79,6 +79,8 @@ class Progress(msgspec.Struct, frozen=True, kw_only=True):
     """The share of the latest steps' time for which the trainer was idle because a step waited for slow groups."""
     ended_because: str = ""
     """Why the run ends before `max_steps`, if it does."""
+    warnings: list[str] = []
+    """The latest damaged files, and the latest steps that could not train."""
 
 
 def write_addresses(run_dir: RunDir, addresses: Addresses | None) -> None:

@@ -6,7 +6,7 @@ import pytest
 from bus.ledger import Ledger
 from bus.log import Entry
 from consumers.monitor.service import _summarise, monitor
-from schemas.events import PauseSet
+from schemas.events import DamageFound, PauseSet
 from schemas.runtime.live import read_progress
 from schemas.runtime.mode import RunMode
 from schemas.runtime.tasks import background
@@ -35,6 +35,21 @@ async def test_the_summary_follows_the_log_and_its_rates_leave_out_a_pause(joine
     assert running.metrics == {"tokens": 7, "loss": None}
     assert (running.tokens_per_s, running.seconds_left) == pytest.approx((7 / seconds, 8 * seconds))
     assert (paused.tokens_per_s, paused.seconds_left) == (None, None)
+
+
+async def test_damage_skipped_updates_and_empty_steps_become_warnings(joined, run_dir):
+    async with joined() as service:
+        await service.log.publish(DamageFound(path="checkpoints/step_000002", problem="a file is cut", mended=True))
+        await eventually(lambda: DamageFound.topic in service.ledger.last)
+        async with background(monitor(service, service.config)):
+            await eventually(lambda: read_progress(run_dir))
+            await publish(service.log, [trained(1, tokens=5), trained(2, update_skipped=1), trained(3, tokens=0)])
+            await eventually(lambda: read_progress(run_dir).step == 3)
+
+    damage, skipped, empty = read_progress(run_dir).warnings
+    assert damage == "a file is cut"
+    assert skipped.startswith("step 2 skipped an update")
+    assert empty.startswith("step 3 had no token")
 
 
 def test_only_the_wait_for_stragglers_that_idles_the_trainer_counts():
