@@ -1,14 +1,11 @@
 """Tasks from the rows of a file or a dataset."""
 
-import ast
-import json
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from producers.envs.api import Message, Task
-from producers.envs.cells import MissingColumn, cell_or_none, read_cell
+from producers.envs.cells import MissingColumn, cell_or_none, parse_list, read_cell
 from producers.envs.media import find_media_column, find_media_part
 from producers.envs.tables import Rows, read_rows
 from schemas.config.rollouts import EnvConfig
@@ -88,7 +85,8 @@ def _cell(row: Mapping[str, Any], column: str, place: str, required_by: str | No
 
 def _read_prompt(prompt: Any, place: str) -> str | list[Message]:
     if isinstance(prompt, str) and prompt.lstrip().startswith("["):
-        prompt = _messages_in_cell(prompt) or prompt
+        parsed = parse_list(prompt, place)
+        prompt = parsed if _are_messages(parsed) else prompt
     if isinstance(prompt, str) and prompt.strip():
         return prompt
     if _are_messages(prompt):
@@ -122,15 +120,6 @@ def _is_text(content: Any) -> bool:
     if isinstance(content, list):
         return bool(content) and all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content)
     return isinstance(content, str)
-
-
-def _messages_in_cell(cell: str) -> Any:
-    """Parse chat messages from text that holds them as JSON, or as pandas writes a list. None if it does not."""
-    for parse in json.loads, ast.literal_eval:
-        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            if _are_messages(parsed := parse(cell.strip())):
-                return parsed
-    return None
 
 
 def _are_messages(value: Any) -> bool:

@@ -96,7 +96,7 @@ def _read_value(text: str) -> Any:
 
 def _list_problems(error: ValidationError, table: dict[str, Any]) -> list[str]:
     lines = (line for problem in error.errors() for line in _describe(problem, table))
-    first = list(islice(lines, _PROBLEMS_SHOWN))
+    first = [line.replace("\n", "\\n") for line in islice(lines, _PROBLEMS_SHOWN)]  # A quoted key may hold one.
     shown = [line if len(line) <= _LONGEST_PROBLEM else f"{line[:200]} ... {line[-200:]}" for line in first]
     return list(dict.fromkeys(shown)) + (["and more"] if next(lines, None) else [])
 

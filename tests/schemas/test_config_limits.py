@@ -97,6 +97,7 @@ def test_a_setting_past_a_limit_is_named(overrides, message):
         ("x = [" + "[]," * 200_000 + "]", "more than 100000 tables and arrays"),
         ("seed = " + "9" * 5000, "more than 38 digits"),
         ("[env.a.args]\nx = [0x" + "f" * 5000 + "]", "more than 38 digits (at env.a.args.x)"),
+        ('"a\\nb" = 1', "unknown key a\\nb"),
         ("#" * (5 << 20), "larger than 4 MiB"),
         ("a = '\u00a0' # \u00a0\nseed =\u00a01", "line 2 has the character U+00A0 NO-BREAK SPACE"),
         ('a = """\n"""\nb = \u201cx\u201d', "line 3 has the character U+201C LEFT DOUBLE QUOTATION MARK"),

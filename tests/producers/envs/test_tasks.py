@@ -34,6 +34,8 @@ def read(path=None, content=None, **settings):
         ("a.json", json.dumps(ROWS, indent=2)),
         ("a.json", json.dumps({"data": ROWS})),
         ("a.csv", CSV),
+        ("a.csv", f"```csv\n{CSV}```\n"),
+        ("a.jsonl", f"\n```json\n{JSONL}```"),
         ("a.csv", "\ufeff" + CSV.replace("\n", "\r\n")),
         ("a.csv", "My tasks,\n\n" + CSV.replace("prompt,answer", "Prompt, Answer ,") + ",\n\n"),
         ("a.csv", 'sep=;\nanswer;prompt\n007;"Say ""é"", twice;\nthen stop"\n1.50;NA'),
@@ -73,6 +75,12 @@ def test_a_cell_may_hold_messages_and_text_that_looks_like_a_list_stays_text(tmp
         ("a.jsonl", JSONL + '{"prompt": "a", "prompt": "b"}', "line 3: the key 'prompt' appears twice"),
         ("a.jsonl", JSONL + '{"prompt": "a", "answer": NaN}', "line 3: .* is empty"),
         ("a.json", json.dumps([*ROWS, 3]), "item 3: a task is an object"),
+        ("a.csv", f"```\n{CSV}one, two,3\n```", "line 6: 3 cells"),
+        ("a.csv", f"Here it is:\n```csv\n{CSV}```\n", "line 2: a Markdown code fence"),
+        ("a.jsonl", f"```json\n{JSONL}```\nAnything else?", "line 1: a Markdown code fence"),
+        ("a.jsonl", JSONL + "// the end", "line 3: .*JSON has no comments"),
+        ("a.jsonl", '{"prompt": "a",\n}', "a comma must not come last|Illegal trailing comma"),
+        ("a.jsonl", '{"prompt":\u00a0"a"}', "line 1: .*NO-BREAK SPACE"),
         ("a.parquet", CSV, "not a Parquet file"),
         ("a.xlsx", "", "tasks come from a .jsonl"),
     ],
@@ -80,6 +88,38 @@ def test_a_cell_may_hold_messages_and_text_that_looks_like_a_list_stays_text(tmp
 def test_a_file_that_could_be_misread_is_refused_with_its_line(tmp_path, name, content, message):
     with pytest.raises(ConfigError, match=message):
         read(tmp_path / name, content)
+
+
+PAST_A_LIMIT = {
+    "line 1: more than 16384 columns": ("a.csv", "prompt,answer," + ",".join(f"c{n}" for n in range(40_000))),
+    "line 3: more than 16384 columns": ("a.jsonl", JSONL + json.dumps(dict.fromkeys(range(20_000)))),
+    "the key 'k1' appears twice": ("a.jsonl", "{" + "".join(f'"k{n}":1,' for n in range(40_000)) + '"k1":1}'),
+    "line 1: .* more than 64 deep": ("a.json", "[" * 100_000 + "]" * 100_000),
+    "line 3: .* more than 64 deep": ("a.jsonl", JSONL + '{"images": ' + "[" * 600 + "]" * 600 + "}"),
+    "at most 1000000 characters": ("a.tsv", "prompt\tanswer\n[" + "{'role': 'user'}," * 100_000 + "]\t1"),
+    "no column 'prompt' .* found only 0, 1": ("a.jsonl", json.dumps(dict.fromkeys(range(10_000)))),
+}
+
+
+@pytest.mark.parametrize("message", PAST_A_LIMIT)
+def test_a_file_past_a_limit_is_refused_in_a_short_line(tmp_path, message):
+    name, content = PAST_A_LIMIT[message]
+
+    with pytest.raises(ConfigError, match=message) as refusal:
+        read(tmp_path / name, content)
+
+    assert len(str(refusal.value)) < 1000
+
+
+def test_parquet_with_too_many_rows_or_a_repeated_column_is_refused(tmp_path, monkeypatch):
+    path, column = tmp_path / "a.parquet", pyarrow.array(["1", "2"])
+    pyarrow.parquet.write_table(pyarrow.table([column] * 3, names=["prompt", "answer", "answer"]), path)
+
+    with pytest.raises(ConfigError, match="the column 'answer' appears twice"):
+        read(path)
+    monkeypatch.setattr("producers.envs.tables.MAX_PARQUET_ROWS", 1)
+    with pytest.raises(ConfigError, match="has 2 rows, and the limit is 1"):
+        read(path)
 
 
 def test_messages_that_pandas_wrote_into_a_cell_are_messages(tmp_path):
