@@ -14,6 +14,8 @@ from producers.engine.generate import LOWEST_LOGPROB
 from producers.engine.generation import Sequence
 from producers.engine.protocol import Envelope, SamplingParams, body_of, json_response, parse
 from producers.middleware.asgi import HttpError
+from schemas.model.prompt_tokens import TooManyTokens, encode_prompt
+from schemas.request_limits import MAX_MESSAGES
 
 
 class _TextPart(msgspec.Struct):
@@ -27,7 +29,7 @@ class _Message(msgspec.Struct):
 
 
 class _ChatRequest(Envelope, kw_only=True):
-    messages: Annotated[list[_Message], msgspec.Meta(min_length=1)]
+    messages: Annotated[list[_Message], msgspec.Meta(min_length=1, max_length=MAX_MESSAGES)]
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
@@ -50,7 +52,7 @@ async def chat(frontend: Frontend, request: Request) -> Response:
     if params.stop or params.prompt_logprobs is not None:
         name = "stop" if params.stop else "prompt_logprobs"
         raise HttpError(400, f"The embedded engine supports {name} only at /inference/v1/generate.", name)
-    prompt = await asyncio.to_thread(_render, frontend.tokenizer, body)
+    prompt = await asyncio.to_thread(_render, frontend.tokenizer, body, frontend.max_model_len)
     params.logprobs = (body.top_logprobs or 0) if body.logprobs else None
     params.max_tokens = params.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     params.routed_experts_prompt_start = len(prompt)  # The reply has no routes.
@@ -88,7 +90,7 @@ async def chat(frontend: Frontend, request: Request) -> Response:
     )
 
 
-def _render(tokenizer: PreTrainedTokenizerBase, body: _ChatRequest) -> list[int]:
+def _render(tokenizer: PreTrainedTokenizerBase, body: _ChatRequest, max_model_len: int) -> list[int]:
     messages = [{"role": message.role, "content": _text_of(message)} for message in body.messages]
     variables = body.chat_template_kwargs or {}
     if "chat_template" in variables:
@@ -97,9 +99,12 @@ def _render(tokenizer: PreTrainedTokenizerBase, body: _ChatRequest) -> list[int]
         text = tokenizer.apply_chat_template(
             messages, add_generation_prompt=body.add_generation_prompt, tokenize=False, **variables
         )
-        return list(tokenizer.encode(cast(str, text), add_special_tokens=False))
+        return encode_prompt(tokenizer, cast(str, text), max_model_len)
+    except TooManyTokens as error:
+        problem = f"The messages have at least {error.counted} tokens, and the model's length is {max_model_len}."
+        raise HttpError(400, problem, "messages") from None
     except Exception as error:  # A template raises what it likes, and the tokenizers library a bare Exception.
-        raise HttpError(400, f"The messages cannot be turned into tokens: {error}", "messages") from None
+        raise HttpError(400, f"The messages cannot be turned into tokens: {error!s:.300}", "messages") from None
 
 
 def _text_of(message: _Message) -> str:

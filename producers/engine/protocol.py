@@ -7,9 +7,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from producers.middleware.asgi import HttpError, read_body
+from schemas.request_limits import TOO_MANY_VALUES, has_too_many_values
 
 MAX_BODY_BYTES = 16 << 20
 MAX_LOGPROBS = 20
+MAX_DETOKENIZED = 1 << 20
+
+_Name = Annotated[str, msgspec.Meta(max_length=4096)]
+"""A reply repeats it: a streamed one in every chunk."""
 
 _Body = TypeVar("_Body")
 
@@ -70,8 +75,8 @@ class StreamOptions(msgspec.Struct):
 class Envelope(msgspec.Struct, kw_only=True):
     """The fields that generate and chat requests share."""
 
-    model: str | None = None
-    request_id: str | None = None
+    model: _Name | None = None
+    request_id: _Name | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     cache_salt: Annotated[str, msgspec.Meta(min_length=1, max_length=128, pattern=r"^[^@/\\\x00]*$")] | None = None
@@ -89,18 +94,21 @@ class GenerateRequest(Envelope, kw_only=True):
 
 
 class DetokenizeRequest(msgspec.Struct):
-    tokens: list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]]
+    tokens: Annotated[list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]], msgspec.Meta(max_length=MAX_DETOKENIZED)]
 
 
 async def body_of(request: Request) -> bytes:
-    return await read_body(request.scope, request.receive, MAX_BODY_BYTES)
+    body = await read_body(request.scope, request.receive, MAX_BODY_BYTES)
+    if has_too_many_values(body):
+        raise HttpError(413, TOO_MANY_VALUES)
+    return body
 
 
 def parse(body: bytes, kind: type[_Body]) -> _Body:
     try:
         return msgspec.json.decode(body or b"{}", type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise HttpError(400, f"The request is not valid: {error}") from None
+        raise HttpError(400, f"The request is not valid: {error!s:.300}") from None
 
 
 def json_response(content: object) -> Response:

@@ -135,5 +135,6 @@ class DropGroup(RollbusError):
 class ConversationTooLong(DropGroup):
     """The conversation leaves the model no room to reply. Catch it to score the rollout as it stands."""
 
-    def __init__(self, tokens: int, limit: int) -> None:
-        super().__init__("too_long", f"a prompt of {tokens} tokens fills the model's {limit}")
+    def __init__(self, tokens: int, limit: int, *, counted_all: bool = True) -> None:
+        count = tokens if counted_all else f"at least {tokens}"
+        super().__init__("too_long", f"a prompt of {count} tokens fills the model's {limit}")

@@ -14,7 +14,7 @@ from typing import Any, Self
 from aiohttp import web
 
 from producers.envs.api import Chat, ConversationTooLong, DropGroup, Reply
-from producers.envs.openai_wire import BadRequest, Json, completion, completion_chunks, read_request
+from producers.envs.openai_wire import BadRequest, Json, completion, completion_chunks, parse_body, read_request
 from schemas.errors import ConfigError
 
 MAX_BODY_BYTES = 64 << 20
@@ -68,7 +68,7 @@ class ChatEndpoint:
         assert task
         rollout.requests.add(task)
         try:
-            body = await request.json()
+            body = parse_body(await _read(request))
             turn = read_request(body)
             async with rollout.lock:
                 reply = await rollout.chat.complete(turn.messages, tools=turn.tools, stop=turn.stop)
@@ -82,10 +82,17 @@ class ChatEndpoint:
             # The rollout keeps these too, so an agent that swallows the response cannot hide them.
             return _error_response(400, str(error))
         except Exception as error:  # A chat template raises what it likes.
-            return _error_response(400, f"The messages cannot be used: {type(error).__name__}: {error}")
+            return _error_response(400, f"The messages cannot be used: {type(error).__name__}: {error!s:.500}")
         finally:
             rollout.requests.discard(task)
         return _completion_response(body, reply)
+
+
+async def _read(request: web.Request) -> bytes:
+    try:
+        return await request.read()
+    except web.HTTPRequestEntityTooLarge:
+        raise BadRequest(f"The request's body is over the limit of {MAX_BODY_BYTES} bytes.") from None
 
 
 def _completion_response(body: Json, reply: Reply) -> web.Response:

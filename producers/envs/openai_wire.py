@@ -9,6 +9,8 @@ from typing import Any
 from producers.envs.api import Message, Reply
 from producers.envs.media import find_media_part
 from schemas.errors import RollbusError
+from schemas.nesting import MAX_DEPTH, nests_too_deeply
+from schemas.request_limits import MAX_MESSAGES, MAX_TOOLS, TOO_MANY_VALUES, has_too_many_values
 
 Json = dict[str, Any]
 
@@ -46,6 +48,22 @@ class Turn:
     stop: list[str]
 
 
+def parse_body(raw: bytes) -> Any:
+    """Parse a request's JSON. Raises `BadRequest` if it is malformed or past a limit."""
+    if has_too_many_values(raw):
+        raise BadRequest(TOO_MANY_VALUES)
+    too_deep = BadRequest(f"The request's body nests more than {MAX_DEPTH} deep.")
+    try:
+        body = json.loads(raw)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise BadRequest(f"The request's body is not JSON: {error}") from None
+    if nests_too_deeply(body):
+        raise too_deep
+    return body
+
+
 def read_request(body: Any) -> Turn:
     """Check a request's body. Raises `BadRequest`, which names each field that is refused."""
     if not isinstance(body, dict):
@@ -65,6 +83,9 @@ def read_request(body: Any) -> Turn:
         raise BadRequest(f"messages: {media}, which is not supported: {_TEXT_ONLY}.", "messages")
     if not _is_list_of(dict, tools):
         raise BadRequest("tools must be a list of objects.", "tools")
+    for name, count, limit in ("messages", len(messages), MAX_MESSAGES), ("tools", len(tools), MAX_TOOLS):
+        if count > limit:
+            raise BadRequest(f"A request has at most {limit} {name}, and this one has {count}.", name)
     if not _is_list_of(str, stop) or "" in stop:
         raise BadRequest("stop must be a string or a list of strings, none of them empty.", "stop")
     # Sampling is never constrained, so the only way to ask for no call is to offer no tool.

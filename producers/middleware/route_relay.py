@@ -11,8 +11,20 @@ from typing import Any
 
 import numpy as np
 
-from producers.middleware.asgi import App, Message, Receive, Scope, Send, header, receive_from, to_json, with_length
+from producers.middleware.asgi import (
+    App,
+    HttpError,
+    Message,
+    Receive,
+    Scope,
+    Send,
+    header,
+    receive_from,
+    to_json,
+    with_length,
+)
 from schemas.errors import RoutingError
+from schemas.request_limits import TOO_MANY_VALUES, has_too_many_values
 from schemas.routed_experts import decode_npy, encode_npy
 
 ASKED_START = "asked_prompt_start"
@@ -47,6 +59,8 @@ async def relay_routes(app: App, scope: Scope, body: bytes, receive: Receive, se
 
 def _parse_leg(body: bytes) -> _Json | None:
     """Parse a prefill or decode request. None if it is malformed, which is left for the engine to refuse."""
+    if has_too_many_values(body):
+        raise HttpError(413, TOO_MANY_VALUES)
     try:
         request: _Json = json.loads(body)
         well_formed = (

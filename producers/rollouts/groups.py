@@ -45,6 +45,9 @@ class GroupRunner:
     """None without a log, where only `rollouts` can be used."""
     teacher: Teacher | None = None
 
+    def __post_init__(self) -> None:
+        self.template.max_tokens = self.inference.max_model_len or self.model.max_positions
+
     async def roll_out(self, group: int, attempt: Attempt) -> GroupFinished | GroupDropped:
         """Run a group and store its payload. One bad rollout drops it: keeping the rest would favour what never fails."""
         assert self.store is not None

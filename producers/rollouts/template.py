@@ -10,9 +10,10 @@ from cachetools import LRUCache
 from producers.chat.formats import FORMATS, choose_format
 from producers.chat.messages import Normal, calls_of, tool_name
 from producers.chat.tool_support import ToolSupport, probe_tools, with_arguments_as_text
-from producers.envs.api import Tool
+from producers.envs.api import ConversationTooLong, Tool
 from schemas.config.model import ModelConfig
 from schemas.errors import ConfigError
+from schemas.model.prompt_tokens import TooManyTokens, encode_prompt
 from schemas.model.tokenizer import load_tokenizer
 
 _OTHER_TEMPLATE = "change model.name, or give a template that does in sampling.chat_template_args.chat_template"
@@ -34,6 +35,8 @@ class Template:
         added = self._tokenizer.added_tokens_decoder
         self.special_tokens = {number: token.content for number, token in added.items() if token.special}
         self._openings: LRUCache[str, tuple[str, list[int]]] = LRUCache(16)
+        self.max_tokens: int | None = None
+        """The model's length, once it is known. Encoding text that is far longer raises `ConversationTooLong`."""
 
     def render(self, messages: Sequence[Normal], tools: Sequence[Tool], *, continuing: bool = False) -> str:
         """Return the text that asks for the next reply or, if `continuing`, for the rest of the last message.
@@ -58,10 +61,13 @@ class Template:
 
     def encode_prompt(self, text: str) -> list[int]:
         # A template writes its own opening tokens.
-        return list(self._tokenizer.encode(text, add_special_tokens=not self._source))
+        return self.encode(text, add_special_tokens=not self._source)
 
-    def encode(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=False))
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        try:
+            return encode_prompt(self._tokenizer, text, self.max_tokens, add_special_tokens=add_special_tokens)
+        except TooManyTokens as error:
+            raise ConversationTooLong(error.counted, self.max_tokens or 0, counted_all=False) from None
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self.backend_tokenizer.decode(tokens, skip_special_tokens=False))

@@ -5,6 +5,7 @@ import base64
 import http.client
 import io
 import json
+import re
 
 import numpy as np
 import pytest
@@ -429,6 +430,24 @@ async def test_a_bad_request_is_refused_with_a_reason_and_harms_nothing(engine, 
 
     assert response.status_code == response.json()["error"]["code"] == status
     assert response.json()["error"]["message"]
+    assert (await engine.choice(max_tokens=1))["weight_versions"] == whole(engine.label, 1)
+
+
+@pytest.mark.parametrize("server", ["embedded"], indirect=True)
+async def test_a_huge_request_is_refused_before_it_takes_much_memory(engine):
+    lists = b"[]," * 3_000_000
+    requests = [
+        (CHAT, {"messages": [{"role": "user", "content": "w1 " * 5_000_000}]}, 400, r"at least \d{5} tokens"),
+        (CHAT, {"messages": MESSAGES[:1] * 10_001}, 400, "length <= 10000"),
+        (GENERATE, request_body() | {"request_id": "x" * 5000}, 400, "length <= 4096"),
+        (GENERATE, b'{"sampling_params": {"bad_words": [%s[]]}}' % lists, 413, "JSON values"),
+        ("/detokenize", {"tokens": [1] * 1_100_000}, 400, "length <= 1048576"),
+    ]
+    for path, body, status, message in requests:
+        response = await engine.http.post(path, content=body if isinstance(body, bytes) else json.dumps(body))
+
+        assert response.status_code == status
+        assert re.search(message, response.json()["error"]["message"])
     assert (await engine.choice(max_tokens=1))["weight_versions"] == whole(engine.label, 1)
 
 

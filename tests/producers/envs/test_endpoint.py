@@ -1,14 +1,16 @@
 """The OpenAI-compatible endpoint under OpenAI's client and smolagents, in front of the real chat."""
 
 import asyncio
+import io
 import json
 
+import aiohttp
 import openai
 import pytest
 import smolagents
 from smolagents import tool
 
-from producers.envs.endpoint import ChatEndpoint
+from producers.envs.endpoint import MAX_BODY_BYTES, ChatEndpoint
 from schemas.errors import ConfigError
 from schemas.events import GroupDropped
 
@@ -126,6 +128,13 @@ async def test_each_refusal_names_its_field(talk, engine):
         ({"stop": [""]}, "stop", "none of them empty"),
         ({"tools": "add"}, "tools", "a list of objects"),
         ({"messages": [{"role": "user", "content": "1 " * 8000}]}, None, "context_length_exceeded"),
+        (
+            {"messages": [{"role": "user", "content": "1 " * 5_000_000}]},
+            None,
+            r"at least \d{5} tokens.*length_exceeded",
+        ),
+        ({"extra_body": {"messages": [{}] * 10_001}}, "messages", "at most 10000 messages"),
+        ({"extra_body": {"tools": [{}] * 1001}}, "tools", "at most 1000 tools"),
     ]
 
     async def agent(client):
@@ -138,6 +147,26 @@ async def test_each_refusal_names_its_field(talk, engine):
     await talk(agent, "2")
 
     assert len(engine.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("piece", "times", "message"),
+    [
+        (b"{", 1, "is not JSON"),
+        (b"[", 200_000, "nests more than 64 deep"),
+        (b"[" * 100 + b"]" * 100, 1, "nests more than 64 deep"),
+        (b"[],", 3_000_000, "more than 4194304 JSON values"),
+        (b" ", MAX_BODY_BYTES + 1, "over the limit of 67108864 bytes"),
+    ],
+    ids=["malformed", "very deep", "deep", "many values", "large"],
+)
+async def test_a_body_past_a_limit_never_reaches_the_chat(endpoint, piece, times, message):
+    async with aiohttp.ClientSession() as http:
+        with endpoint.serving(chat=None) as url:
+            response = await http.post(f"{url}/chat/completions", data=io.BytesIO(piece * times))
+
+            assert response.status == 400
+            assert message in (await response.json())["error"]["message"]
 
 
 async def test_a_url_ends_with_its_rollout(endpoint):

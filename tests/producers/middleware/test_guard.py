@@ -254,6 +254,12 @@ async def test_a_malformed_admin_call_is_refused_and_changes_nothing(engine, pat
     assert (await engine.health(), await engine.generate()) == (200, 503)
 
 
+async def test_a_prefill_request_of_millions_of_values_is_refused_unparsed():
+    body = b'{"kv_transfer_params": {"do_remote_decode": true, "x": [%s[]]}}' % (b"[]," * 3_000_000)
+
+    assert (await Guarded(answering(), gated=False).http.post(GENERATE, content=body)).status_code == 413
+
+
 async def test_a_body_that_declares_too_much_is_refused_unread():
     engine = Guarded(answering(), gated=False)
 
