@@ -58,25 +58,26 @@ class StepBuilder:
         split = splitter.split_of_committed(number, len(step.groups), plan)
         planned_for = plan.max_tokens, plan.batching, len(plan.ranks), recorded_split(plan)
         same_settings = planned_for == (config.max_tokens, batching, data_ranks, split)
+        # A plan that its manifest does not list has no ranks, so it is made here. Every packer makes the same.
         if not (same_settings and skips_the_right_samples(plan, number, step.groups, taken, config)):
             plan = plan_ranks(number, step.groups, taken, config, batching=batching, data_ranks=data_ranks, split=split)
         self._ranks = plan.ranks
         self._samples = _samples(step)
         self._columns = _step_columns(step.groups)
+        self._group_loss_tokens = dict.fromkeys((group.group for group in step.groups), 0)
+        for entry in self._samples:
+            self._group_loss_tokens[entry.group.group] += self._sampled_tokens(entry.sample)
+        self.groups = step.groups
         self.rollouts = sum(len(group.rollouts) for group in step.groups)
-        self.loss_tokens = self._loss_tokens(self._samples)
+        self.loss_tokens = sum(self._group_loss_tokens.values())
         self.updates = [self._update_size(update) for update in plan.updates]
-
-    def _loss_tokens(self, samples: list[_StepSample]) -> int:
-        return sum(self._sampled_tokens(entry.sample) for entry in samples)
 
     def _sampled_tokens(self, sample: Sample) -> int:
         return sum(max(0, min(span.end, self._capacity) - span.start) for span in sample.sampled)
 
     def _update_size(self, update: PlannedUpdate) -> UpdateSize:
         groups = [self._step.groups[index] for index in update.groups]
-        ids = {group.group for group in groups}
-        loss_tokens = self._loss_tokens([entry for entry in self._samples if entry.group.group in ids])
+        loss_tokens = sum(self._group_loss_tokens[group.group] for group in groups)
         return UpdateSize(update.micro_batches, loss_tokens, sum(len(group.rollouts) for group in groups))
 
     def metrics(self) -> dict[str, float]:
@@ -181,10 +182,10 @@ class StepBuilder:
 def _samples(step: CommittedStep) -> list[_StepSample]:
     samples = []
     for group, taken in zip(step.groups, step.manifest.taken, strict=True):
-        number = offset = 0
+        number, offset, masked = 0, 0, set(group.masked)
         for index, (rollout, advantage) in enumerate(zip(group.rollouts, taken.advantages, strict=True)):
             for sample in rollout.samples:
-                trained = Sample(sample.length, []) if index in group.masked else sample
+                trained = Sample(sample.length, []) if index in masked else sample
                 samples.append(_StepSample(group, index, number, offset, trained, advantage))
                 number, offset = number + 1, offset + sample.length
     return samples

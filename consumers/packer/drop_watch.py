@@ -17,6 +17,7 @@ from schemas.events import (
     Event,
     GroupDropped,
     GroupFinished,
+    GroupsOpened,
     StepCommitted,
 )
 
@@ -40,10 +41,15 @@ class DropWatch:
         self._config = config
         self._outcomes: dict[int, Drop | None] = {}
         self._as_opened = _OpeningOrder(config.drop_window)
+        self._unknown = sorted([*ledger.running, *ledger.finished])
+        """A heap that has every group whose outcome is not known yet, and some whose outcome is."""
 
     def note(self, event: Event) -> None:
         """Note an event that has just reached the ledger, which keeps only a group's first result."""
         match event:
+            case GroupsOpened():
+                for group in event.groups:
+                    heapq.heappush(self._unknown, group)
             case GroupFinished() if self._ledger.finished.get(event.group) is event:
                 self._add(event.group, None)
             case GroupDropped() if event.reason not in SKIP_REASONS and self._ledger.failed.get(event.group) is event:
@@ -54,21 +60,28 @@ class DropWatch:
 
     def check(self, verdicts: Mapping[int, AcceptedGroup | Drop]) -> None:
         """Raise `RunError` if too many were dropped. A finished group counts once it is checked or decided on."""
-        finished, size = self._ledger.finished, self._config.drop_window
-        known = [
-            group for group in self._outcomes if group not in finished or isinstance(verdicts.get(group), AcceptedGroup)
-        ]
+        size = self._config.drop_window
+        known = [group for group in self._outcomes if self._is_known(group, verdicts)]
         for group in known[:-size]:
             del self._outcomes[group]
         latest = known[-size:]
         drops = [drop for group in latest if (drop := self._outcomes[group])]
         self._limit([drop for drop in drops if drop.reason == "bad_routes"], len(latest), "max_routing_drop_fraction")
-        unchecked = (group for group in finished if not isinstance(verdicts.get(group), AcceptedGroup))
-        as_opened = self._as_opened.latest(before=min([*self._ledger.running, *unchecked], default=math.inf))
+        as_opened = self._as_opened.latest(before=self._first_unknown(verdicts))
         try:
             self._limit(drops, len(latest), "max_drop_fraction")
         except NoSignalLeft:
             self._limit([drop for drop in as_opened if drop], len(as_opened), "max_drop_fraction")
+
+    def _is_known(self, group: int, verdicts: Mapping[int, AcceptedGroup | Drop]) -> bool:
+        if group in self._ledger.finished:
+            return isinstance(verdicts.get(group), AcceptedGroup)
+        return group not in self._ledger.running
+
+    def _first_unknown(self, verdicts: Mapping[int, AcceptedGroup | Drop]) -> float:
+        while self._unknown and self._is_known(self._unknown[0], verdicts):
+            heapq.heappop(self._unknown)
+        return self._unknown[0] if self._unknown else math.inf
 
     def _add(self, group: int, drop: Drop | None) -> None:
         self._outcomes[group] = drop

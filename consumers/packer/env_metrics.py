@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import accumulate
 
 from schemas.events import GroupFinished
 from schemas.metric_names import split_name
 
 MAX_ENV_METRICS = 2000
+_MAX_NAMES_BYTES = 400_000
 """A step's metrics must fit in one event, whatever names the rewards make up."""
 
 
@@ -20,7 +22,9 @@ def env_metrics(groups: Sequence[GroupFinished]) -> dict[str, float]:
                 priority = key != "reward_mean", name != group.env
                 figures[*priority, f"env/{name}/{key}"] += [value for value in values if value is not None]
     means = [(name, sum(values) / len(values)) for (*_, name), values in sorted(figures.items()) if values]
-    metrics = dict(sorted(means[:MAX_ENV_METRICS]))
-    if len(means) > MAX_ENV_METRICS:
-        metrics["env_metrics_left_out"] = len(means) - MAX_ENV_METRICS
+    sizes = accumulate(len(name.encode()) for name, _ in means[:MAX_ENV_METRICS])
+    kept = sum(size <= _MAX_NAMES_BYTES for size in sizes)
+    metrics = dict(sorted(means[:kept]))
+    if len(means) > kept:
+        metrics["env_metrics_left_out"] = len(means) - kept
     return metrics

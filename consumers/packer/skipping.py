@@ -18,10 +18,12 @@ def samples_to_run(
     """
     pairs = zip(groups, taken, strict=True)
     kept = [_with_an_advantage(group, accepted.advantages, advantage) for group, accepted in pairs]
+    keeps_any = any(kept)
     for group, samples in zip(groups, kept, strict=True):
-        if not samples and (is_on_policy or not any(kept)):
+        if not samples and (is_on_policy or not keeps_any):
             samples.update(_samples_of(group, [True] * len(group.rollouts))[:1])
-    if not any(kept):  # Every rollout is masked.
+            keeps_any = keeps_any or bool(samples)
+    if not keeps_any:  # Every rollout is masked.
         kept[0].add(0)
     return kept
 
@@ -37,4 +39,5 @@ def _with_an_advantage(group: GroupFinished, advantages: Sequence[float], advant
 def _samples_of(group: GroupFinished, chosen: Sequence[bool]) -> list[int]:
     """The numbers of the samples of the chosen rollouts, but for masked ones, which have no token in the loss."""
     rollouts = [index for index, rollout in enumerate(group.rollouts) for _ in rollout.samples]
-    return [number for number, rollout in enumerate(rollouts) if chosen[rollout] and rollout not in group.masked]
+    masked = set(group.masked)
+    return [number for number, rollout in enumerate(rollouts) if chosen[rollout] and rollout not in masked]
