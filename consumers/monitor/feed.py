@@ -15,8 +15,8 @@ from schemas.runtime.files import write_atomically
 
 logger = logging.getLogger("rollbus.monitor")
 
-_MAX_BACKLOG = 100_000
-"""The most points that may wait for a failing sink. Later ones are only in `metrics.jsonl`."""
+MAX_BACKLOG_VALUES = 500_000
+"""The most values, about 50 MB, that may wait for a failing sink. Later points are only in `metrics.jsonl`."""
 _MAX_BACKOFF_S = 60
 
 
@@ -39,6 +39,9 @@ class Feed:
         self._cursor = cursor
         self._sink: Sink | None = None
         self._points: queue.Queue[Point | None] = queue.Queue()
+        self._values_put = self._values_taken = 0
+        """Each is written by one thread alone."""
+        self._is_full = False
         self._sent: dict[str, int] = {}
         with suppress(OSError, ValueError):
             self._sent = json.loads(cursor.read_bytes()) if cursor else {}
@@ -46,8 +49,14 @@ class Feed:
         self._thread.start()
 
     def put(self, point: Point) -> None:
-        if self._points.qsize() < _MAX_BACKLOG:
+        was_full, self._is_full = self._is_full, self._values_put - self._values_taken >= MAX_BACKLOG_VALUES
+        if not self._is_full:
+            self._values_put += len(point.metrics)
             self._points.put(point)
+        elif not was_full:
+            logger.warning(
+                "%s is too far behind, and misses the steps from %d until it catches up", self._name, point.step
+            )
 
     def finish(self) -> None:
         """Have the thread close the sink once the queued points are sent."""
@@ -61,6 +70,7 @@ class Feed:
     def _run(self) -> None:
         self._send(None)
         while point := self._points.get():
+            self._values_taken += len(point.metrics)
             if point.step > self._sent.get(point.series, -1):
                 self._send(point)
                 self._sent[point.series] = point.step

@@ -3,6 +3,7 @@
 import asyncio
 import random
 from functools import partial
+from pathlib import Path
 
 from bus.committed_steps import EncodedStep
 from bus.ledger import Ledger
@@ -13,7 +14,7 @@ from consumers.packer.updates import UpdateSplitter
 from schemas.columns import Columns
 from schemas.config.packer import PackerConfig
 from schemas.errors import PayloadError
-from schemas.events import BatchesBuilt, DamageFound, GroupFinished, ModelAnnounced
+from schemas.events import BatchesBuilt, GroupFinished, ModelAnnounced
 from schemas.payload import batch_bucket
 
 _STEPS_AHEAD = 8
@@ -23,9 +24,9 @@ _STEPS_AHEAD = 8
 class CommittedPayloadLost(Exception):
     """A step cannot be built until one of its groups has been sampled again."""
 
-    def __init__(self, damage: DamageFound) -> None:
-        super().__init__(damage.problem)
-        self.damage = damage
+    def __init__(self, problem: str, path: Path) -> None:
+        super().__init__(problem)
+        self.path = path
 
 
 class BatchPublisher:
@@ -124,6 +125,6 @@ class BatchPublisher:
                 return None
             if not service.mode.generates:  # A replay has nobody to sample the group again.
                 raise columns
-            path = service.run_dir.relative(service.payloads.files.path(group.payload))
-            raise CommittedPayloadLost(DamageFound(path=path, problem=f"{columns} (group {group.group}, step {step})"))
+            problem = f"{columns}; step {step} needs it for group {group.group}"
+            raise CommittedPayloadLost(problem, service.payloads.files.path(group.payload))
         return found

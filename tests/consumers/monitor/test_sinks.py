@@ -5,7 +5,7 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from consumers.monitor.feed import Feed, Point
+from consumers.monitor.feed import MAX_BACKLOG_VALUES, Feed, Point
 from consumers.monitor.service import feeding_sinks, monitor
 from consumers.monitor.sinks import Wandb
 from schemas.config.loading import load_config
@@ -56,6 +56,23 @@ def test_a_failing_sink_gets_each_step_once_across_its_faults_and_restarts(tmp_p
     feed_steps(sink, tmp_path / "cursor", [2, 3, 4])
 
     assert sink.steps == [1, 2, 3, 4]
+
+
+async def test_a_stuck_sink_holds_a_bounded_backlog_and_the_user_is_told_once(caplog):
+    sink, may_open = MagicMock(), threading.Event()
+    feed = Feed("stuck", lambda: may_open.wait(60) and sink, None)
+    metrics = dict.fromkeys(map(str, range(MAX_BACKLOG_VALUES // 100)), 0.0)
+    for step in range(150):
+        feed.put(Point("trained", step, metrics))
+
+    may_open.set()
+    await eventually(lambda: sink.write.call_count == 100)
+    feed.put(Point("trained", 150, metrics))
+    feed.finish()
+
+    assert feed.join(60)
+    assert [call.args[0] for call in sink.write.call_args_list] == [*range(100), 150]
+    assert caplog.messages == ["stuck is too far behind, and misses the steps from 100 until it catches up"]
 
 
 class Hanging:

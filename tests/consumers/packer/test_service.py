@@ -1,15 +1,31 @@
+import asyncio
+import threading
 from collections import Counter
 
 import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from bus.streams import LogReplaced, create_streams
+from consumers.packer import batch_publisher, rank_plan
 from consumers.packer.service import pack
 from consumers.trainer.client.gathering import gather_batches
-from schemas.errors import RunError
-from schemas.events import Batching, DropsCommitted, PrefixTree, Rollout, Sample, Span, StepCommitted, StepTrained
+from schemas.errors import PayloadError, RunError
+from schemas.events import (
+    Batching,
+    CheckpointSaved,
+    DamageFound,
+    DropsCommitted,
+    PrefixTree,
+    Rollout,
+    Sample,
+    Span,
+    StepCommitted,
+    StepTrained,
+)
 from schemas.group_payload import extent_sizes
 from schemas.payload import Extent
+from schemas.runtime.mode import RunMode
 from schemas.runtime.tasks import background
 from tests.groups import (
     LAYOUT,
@@ -204,3 +220,113 @@ async def test_a_packer_stops_a_run_whose_routes_keep_failing_and_a_mended_run_g
         await publish_groups(service, map(fake_group, range(2, 6)))
         await eventually(lambda: service.ledger.built)
     assert service.ledger.totals.dropped == {"bad_routes": 2}
+
+
+async def committed_in_files(joined):
+    """Commit a step for one rank, and return the file of one of its groups. A packer for two ranks must read that again."""
+    async with joined("packer.groups_per_step=2", "bus.spill_bytes=4096") as service:
+        await service.log.publish(model())
+        await publish_groups(service, [fake_group(number, length=1000) for number in range(2)])
+        async with background(pack(service, service.config)):
+            await eventually(lambda: service.ledger.built)
+        return service.payloads.files.path(service.ledger.steps[1].groups[0].payload)
+
+
+def flip_first_byte(path):
+    data = path.read_bytes()
+    path.write_bytes(bytes([data[0] ^ 1]) + data[1:])
+
+
+@pytest.mark.parametrize("spoil", [flip_first_byte, lambda path: path.unlink()], ids=["damaged", "missing"])
+async def test_a_lost_payload_of_a_committed_step_is_reported_and_the_packer_waits_for_a_new_log(
+    joined, streams, run_dir, spoil
+):
+    spoil(path := await committed_in_files(joined))
+
+    async def packer():
+        async with joined("trainer.ranks=2") as service:
+            await pack(service, service.config)
+
+    async with joined() as watcher:
+        packing = asyncio.create_task(packer())
+        await eventually(lambda: DamageFound.topic in watcher.ledger.last or packing.done())
+        report = (await watcher.log.last(DamageFound.topic)).event
+    assert not packing.done()
+    assert (run_dir.inside(report.path), report.mended) == (path, False)
+    assert path.name in report.problem
+
+    await create_streams(streams.connection, run_dir.namespace)
+
+    with pytest.raises(LogReplaced):
+        await packing
+
+
+async def test_a_replay_fails_on_a_lost_payload(joined):
+    (path := await committed_in_files(joined)).unlink()
+
+    async with joined("trainer.ranks=2") as service:
+        service.mode = RunMode("replay", last_step=1)
+        with pytest.raises(PayloadError, match=path.name):
+            await pack(service, service.config)
+        assert await service.log.last(DamageFound.topic) is None
+
+
+async def test_a_payload_that_was_deleted_behind_a_checkpoint_is_no_damage(joined, monkeypatch):
+    path = await committed_in_files(joined)
+    async with joined("trainer.ranks=2", "packer.groups_per_step=1") as service:
+        read = service.payloads.read
+
+        async def read_after_the_checkpoint(payload, extent):
+            if payload.inline is None:
+                await service.log.publish(CheckpointSaved(step=1, path="checkpoints/step_000001"))
+                path.unlink(missing_ok=True)
+            return await read(payload, extent)
+
+        monkeypatch.setattr(service.payloads, "read", read_after_the_checkpoint)
+        async with background(pack(service, service.config)):
+            await eventually(lambda: service.ledger.checkpoint)
+            await publish_groups(service, [fake_group(2)])
+            await eventually(lambda: (2, 2, 0) in service.ledger.built)
+        assert await service.log.last(DamageFound.topic) is None
+
+
+async def test_the_reads_of_new_groups_overlap(joined, monkeypatch):
+    async with joined("packer.groups_per_step=4") as service:
+        read, all_reading = service.payloads.read, asyncio.Barrier(4)
+
+        async def read_beside_the_others(payload, extent):
+            await all_reading.wait()
+            return await read(payload, extent)
+
+        monkeypatch.setattr(service.payloads, "read", read_beside_the_others)
+        await service.log.publish(model())
+        await publish_groups(service, map(fake_group, range(4)))
+        await eventually(lambda: len(service.ledger.finished) == 4)
+        async with background(pack(service, service.config)):
+            await eventually(lambda: service.ledger.built)
+
+
+async def test_a_packer_goes_on_while_it_plans_and_its_successor_plans_no_built_step_again(joined, monkeypatch):
+    planned, may_plan, builder = [], threading.Event(), batch_publisher.StepBuilder
+
+    def slow_builder(step, *settings):
+        planned.append(step.manifest.step)
+        assert may_plan.wait(60)
+        return builder(step, *settings)
+
+    monkeypatch.setattr(batch_publisher, "StepBuilder", slow_builder)
+    monkeypatch.setattr(rank_plan, "MAX_LISTED_PLACES", 0)
+    settings = "packer.groups_per_step=1", "packer.max_policy_lag=5"
+    async with joined(*settings) as service, background(pack(service, service.config)):
+        await service.log.publish(model())
+        await publish_groups(service, [fake_group(0)])
+        await eventually(lambda: planned)
+        await publish_groups(service, [fake_group(1)])
+        await eventually(lambda: service.ledger.totals.step == 2)
+        may_plan.set()
+        await eventually(lambda: len(service.ledger.built) == 2)
+
+    async with joined(*settings) as service, background(pack(service, service.config)):
+        await publish_groups(service, [fake_group(2)])
+        await eventually(lambda: len(service.ledger.built) == 3)
+    assert planned == [1, 2, 3]
