@@ -108,9 +108,8 @@ async def _publish(service: Service[LedgerPart], samples: Sequence[Sample], step
             )
         )
 
-    first = (
-        step * -(-count // GROUPS_PER_BUCKET) * GROUPS_PER_BUCKET
-    )  # In an earlier bucket the same bytes are stored already.
+    # Each step begins a bucket, so that a checkpoint can delete the step before.
+    first = step * -(-count // GROUPS_PER_BUCKET) * GROUPS_PER_BUCKET
     groups = range(first, first + count)
     await service.log.publish(events.GroupsOpened(worker="benchmark", groups=list(groups)))
     await asyncio.gather(

@@ -6,9 +6,12 @@ from msgspec import Meta, Struct
 
 Count = Annotated[int, Meta(ge=0)]
 PayloadName = Annotated[str, Meta(pattern=r"\A(groups|batches)/[0-9]{1,12}/[0-9a-f]{32}\Z")]
-"""Kind, bucket and checksum. It is also a path under `payloads/`, and the pattern keeps it there."""
+"""Kind, bucket and file. It is a path under `payloads/`, and the pattern keeps it there."""
 
 GROUPS_PER_BUCKET = 64
+"""In the smallest bucket. Bucket `n` holds no group from `(n + 1) * GROUPS_PER_BUCKET` on, however large it is."""
+STEPS_PER_BUCKET = 4
+"""A bucket has the groups of up to this many steps. Larger buckets mean fewer files, which are deleted later."""
 MAX_EXTENT_BYTES = 4 << 30
 """A reader makes room for an extent before it has seen a byte of it. A million tokens' routes take about 1 GB."""
 
@@ -17,13 +20,17 @@ class Extent(Struct, frozen=True, array_like=True, gc=False):
     """A range of a payload that is read and checked by itself."""
 
     offset: Annotated[int, Meta(ge=0, le=1 << 48)]
+    """In the payload's file, or in its inline bytes."""
     size: Annotated[int, Meta(ge=0, le=MAX_EXTENT_BYTES)]
     checksum: int
     """XXH3, 64 bits."""
 
 
 class Payload(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
-    """Bytes that are `inline`, in chunks `on_bus`, or else in the run directory's file of this name."""
+    """Bytes that are `inline`, in chunks `on_bus`, or else in the run directory's file of this name.
+
+    The file may hold other payloads too. The recorder copies a payload from the bus to the place that it names.
+    """
 
     name: PayloadName
     extents: list[Extent]
@@ -43,9 +50,20 @@ class Payload(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
         return Payload(name=self.name, extents=[Extent(0, extent.size, extent.checksum)], inline=inline)
 
 
-def group_bucket(group: int) -> str:
-    """The bucket of a group's payload. Payloads are deleted a bucket at a time, which also takes those that a crash left without an event."""
-    return f"groups/{group // GROUPS_PER_BUCKET:06}"
+def group_bucket(group: int, groups_per_step: int = 1) -> str:
+    """The bucket of a group's payload.
+
+    Payloads are deleted a bucket at a time, which also takes those that a crash left without an event. A bucket is
+    numbered after its last group, so deleting needs no knowledge of the `groups_per_step` that it was written with.
+    """
+    size = bucket_groups(groups_per_step)
+    last_group = (group // size + 1) * size - 1
+    return f"groups/{last_group // GROUPS_PER_BUCKET:06}"
+
+
+def bucket_groups(groups_per_step: int) -> int:
+    """How many groups share a bucket."""
+    return max(1, STEPS_PER_BUCKET * groups_per_step // GROUPS_PER_BUCKET) * GROUPS_PER_BUCKET
 
 
 def batch_bucket(step: int) -> str:

@@ -137,7 +137,8 @@ def _columns_fault(description: Sequence[Column]) -> str | None:
 def _payload_fault(payload: Payload, sizes: list[int], bus_bytes: int) -> str | None:
     if [extent.size for extent in payload.extents] != sizes:
         return "the payload's arrays do not have the sizes of its samples"
-    if [extent.offset for extent in payload.extents] != [0, *accumulate(sizes[:-1])]:
+    start = payload.extents[0].offset if payload.inline is None else 0
+    if [extent.offset for extent in payload.extents] != list(accumulate(sizes[:-1], initial=start)):
         return "the payload's arrays do not follow one another"
     # Reading allocates what the event claims.
     if payload.inline is not None and len(payload.inline) != payload.size:

@@ -43,11 +43,7 @@ class GroupColumns:
         if payload.inline is not None and not files.is_whole(payload):
             return PayloadError(f"the payload {payload.name} is damaged")
         try:
-            if payload.inline is None and not payload.on_bus:
-                await asyncio.to_thread(files.check_size, payload)
             columns = decode_columns(group, await self._payloads.read(payload, 0))
-        except FileNotFoundError:
-            return PayloadError(f"the payload {files.path(payload)} is missing")
         except PayloadError as error:
             return error
         if _size(columns) <= self._kept.maxsize:

@@ -8,6 +8,7 @@ from deploy.estimate.trained import Trained
 from schemas.config.run import RunConfig
 from schemas.model.hf_config import Settings, route_bytes
 from schemas.model.lora_serving import serves_adapter
+from schemas.payload import bucket_groups
 
 CHECKPOINT_BYTES = 12
 """For each trained parameter: its master weight and AdamW's two moments, in float32."""
@@ -77,8 +78,10 @@ def recording_bytes(config: RunConfig, settings: Settings) -> int:
     if config.teacher:
         token_bytes += _TEACHER_TOKEN_BYTES
     steps, keep = config.max_steps, config.recording.keep_steps
-    kept = steps if keep is None else min(steps, keep + config.checkpoint.every)
-    rollouts = config.packer.groups_per_step * config.rollouts.group_size
+    groups = config.packer.groups_per_step
+    bucket_steps = math.ceil(bucket_groups(groups) / groups)  # A bucket is deleted only when all of it may go.
+    kept = steps if keep is None else min(steps, keep + config.checkpoint.every + bucket_steps)
+    rollouts = groups * config.rollouts.group_size
     return rollouts * (kept * config.sampling.max_tokens * token_bytes + steps * _ROLLOUT_BYTES)
 
 

@@ -44,6 +44,8 @@ class GroupRunner:
     store: PayloadStore | None
     """None without a log, where only `rollouts` can be used."""
     teacher: Teacher | None = None
+    groups_per_step: int = 1
+    """It decides how many groups' payloads share a file."""
 
     def __post_init__(self) -> None:
         self.template.max_tokens = self.inference.max_model_len or self.model.max_positions
@@ -72,7 +74,7 @@ class GroupRunner:
             task=assignment.index,
             oldest_step=min(map(label_step, labels)),
             rollouts=rollouts,
-            payload=await self.store.put(group_bucket(group), extents),
+            payload=await self.store.put(group_bucket(group, self.groups_per_step), extents),
             columns=columns,
             metrics=metrics_by_name([trajectory for _, trajectory in results]),
             split=self.mixture.split_value(assignment),
@@ -97,7 +99,7 @@ class GroupRunner:
         env, task = assignment.env_name, assignment.index
         logger.warning("dropped group %d, %s task %d: %r", group, env, task, str(drop)[:500], exc_info=drop.__cause__)
         record = await asyncio.to_thread(attempt.record, assignment.task, drop, self.template.decode)
-        payload = await self.store.put(group_bucket(group), [[np.frombuffer(record, np.uint8)]])
+        payload = await self.store.put(group_bucket(group, self.groups_per_step), [[np.frombuffer(record, np.uint8)]])
         reason, detail = recordable(drop)
         return GroupDropped(group=group, env=env, task=task, reason=reason, detail=detail, payload=payload)
 

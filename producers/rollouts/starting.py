@@ -64,6 +64,7 @@ async def ready_runner(
             deadlines,
             service.payloads,
             teacher,
+            groups_per_step=config.packer.groups_per_step,
         )
 
 

@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 from msgspec.structs import replace
@@ -53,7 +55,7 @@ async def test_a_payload_purged_from_the_broker_is_read_from_its_file(streams, r
 
     with pytest.raises(PayloadError, match="is missing"):
         await store.read(old, 0)
-    store.files.write(old, [noise(5000)])
+    store.files.write_parts([(old, noise(5000))])
     for payload in old, kept:
         assert np.array_equal(await store.read(payload, 0), noise(5000))
 
@@ -62,14 +64,16 @@ async def test_damage_is_found_wherever_the_bytes_are(streams, run_dir):
     store = PayloadStore(streams, run_dir)
     inline, on_bus, spilled = [await store.put(BUCKET, [[noise(size)]]) for size in (10, 5000, 2 << 20)]
     await streams.connection.js.publish(f"{streams.prefix}.data.{on_bus.name.replace('/', '.')}.0", bytes(5000))
-    store.files.write(spilled, [noise(2 << 20, seed=1)])
+    store.files.write_parts([(spilled, noise(2 << 20, seed=1))])
 
     for payload in replace(inline, inline=bytes(10)), on_bus, spilled:
-        with pytest.raises(PayloadError, match="is damaged"):
+        with pytest.raises(PayloadError, match="is damaged") as damage:
             await store.read(payload, 0)
-    store.files.write(spilled, [noise(1 << 20)])
-    with pytest.raises(PayloadError, match="is cut short"):
+        assert damage.value.path == (store.files.path(spilled) if payload is spilled else None)
+    os.truncate(store.files.path(spilled), 1 << 20)
+    with pytest.raises(PayloadError, match="is cut short") as damage:
         await store.read(spilled, 0)
+    assert damage.value.path == store.files.path(spilled)
 
 
 async def test_a_failing_disk_is_not_taken_for_a_lost_payload(streams, run_dir):

@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 import pytest
 
-from bus.payloads import PayloadFiles, _describe
+from bus.payloads import PayloadFiles
 from deploy.console.status import read_status
 from deploy.slurm import stale_locks
 from deploy.slurm.stale_locks import clear_stale_locks
@@ -65,11 +65,10 @@ def test_a_starting_service_does_not_look_for_what_other_nodes_will_create(run_d
 
 
 @pytest.mark.parametrize("missing", ["payloads", "payloads/groups", "payloads/groups/0", "the file"])
-@pytest.mark.parametrize("reader", ["read", "check_size"])
+@pytest.mark.parametrize("reader", ["read", "check_size", "sync"])
 def test_a_payload_is_found_though_its_node_remembers_a_miss(run_dir, missing, reader):
     files, data = PayloadFiles(run_dir), np.arange(100, dtype=np.uint8)
-    payload = _describe("groups/0", [[data]])
-    files.write(payload, [data])
+    payload = files.write(f"groups/0/{'0' * 32}", 0, [[data]])
 
     with pytest.MonkeyPatch.context() as patch:
         CachedMisses(patch).missing.add(files.path(payload) if missing == "the file" else run_dir.path / missing)
@@ -77,7 +76,49 @@ def test_a_payload_is_found_though_its_node_remembers_a_miss(run_dir, missing, r
             os.stat(files.path(payload))  # noqa: PTH116
         if reader == "check_size":
             files.check_size(payload)
+        if reader == "sync":
+            assert files.sync(payload.name, with_directories=True)
         assert (files.read(payload, 0) == data).all()
+
+
+def test_a_payload_is_read_though_its_node_cached_the_range_before_it_was_written(run_dir, monkeypatch):
+    files, data = PayloadFiles(run_dir), np.arange(100, dtype=np.uint8)
+    payload = files.write(f"groups/0/{'0' * 32}", 4096, [[data]])
+    real_preadv, stale = os.preadv, {files.path(payload).stat().st_ino}
+
+    def preadv(descriptor, buffers, offset):
+        if os.fstat(descriptor).st_ino not in stale:
+            return real_preadv(descriptor, buffers, offset)
+        buffers[0][:] = bytes(len(buffers[0]))
+        return len(buffers[0])
+
+    monkeypatch.setattr(os, "preadv", preadv)
+    monkeypatch.setattr(os, "posix_fadvise", lambda file, *_: stale.remove(os.fstat(file).st_ino), raising=False)
+
+    assert (files.read(payload, 0) == data).all()
+    assert not stale
+
+
+@pytest.mark.parametrize("call", ["open", "preadv"])
+async def test_a_service_goes_on_while_a_small_payload_waits_for_the_disk(joined, monkeypatch, call):
+    began, released, waits = threading.Event(), threading.Event(), []
+    real = getattr(os, call)
+
+    def stalled(target, *arguments, **options):
+        if call == "preadv" or str(target).endswith(payload.name):
+            began.set()
+            waits.append(released.wait(20))
+        return real(target, *arguments, **options)
+
+    async with joined("bus.spill_bytes=0") as service:
+        payload = await service.payloads.put("groups/0", [[np.arange(10)]])
+        monkeypatch.setattr(os, call, stalled)
+        reading = asyncio.create_task(service.payloads.read(payload, 0))
+        await asyncio.to_thread(began.wait, 20)
+        released.set()
+
+        assert (await reading).tobytes() == np.arange(10).tobytes()
+    assert set(waits) == {True}
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ from schemas.events import (
     StepTrained,
 )
 from schemas.group_payload import extent_sizes
-from schemas.payload import Extent
+from schemas.payload import GROUPS_PER_BUCKET, Extent
 from schemas.runtime.mode import RunMode
 from schemas.runtime.tasks import background
 from tests.groups import (
@@ -76,8 +76,8 @@ async def bad_groups(store):
         getattr(group.samples[1], array)[3] = value
         return await group.stored(store)
 
-    async def in_a_file(seed, change):
-        event = await fake_group(seed, length=1000).stored(store)
+    async def in_a_file(bucket, change):
+        event = await fake_group(bucket * GROUPS_PER_BUCKET, length=1000).stored(store)
         change(store.files.path(event.payload))
         return event
 
