@@ -14,6 +14,7 @@ from deploy.supervision.missing_package import missing_package_failure
 from deploy.supervision.out_of_memory import KernelKills, out_of_memory_cause, out_of_memory_failure
 from deploy.supervision.prober import Fault, Prober
 from deploy.supervision.restart_groups import Membership
+from deploy.supervision.task_watch import TaskWatch
 from schemas.config.supervisor import SupervisorConfig
 from schemas.errors import RunError
 from schemas.runtime.files import write_atomically
@@ -97,10 +98,17 @@ class Supervisor:
     async def _keep_alive(self, spec: ProcessSpec) -> None:
         """Run one process, restarting it until it has done its job. Raises `RunError` if it cannot."""
         budget = RestartBudget(self._config)
+        tasks = TaskWatch(spec, self._run_dir, self._config.silence_timeout_s, self._kernel_kills)
         while True:
             await self._wait_for_prerequisites(spec)
-            ended = await self._run_once(spec)
-            if ended.code == 0 and spec.lifetime is not Lifetime.UNTIL_STOPPED:
+            with tasks.one_life():
+                ended = await self._run_once(spec, tasks)
+                blame = await tasks.explain(ended)
+            if blame:
+                self._say("\n".join(blame))
+                if tasks.restarts_for_free(self._progress()):
+                    continue
+            elif ended.code == 0 and spec.lifetime is not Lifetime.UNTIL_STOPPED:
                 break
             log = self._run_dir.log(spec.name)
             if cause := out_of_memory_cause(spec.role, ended, self._kernel_kills):
@@ -148,10 +156,11 @@ class Supervisor:
                 )
             await asyncio.sleep(_STARTING_POLL_S)
 
-    async def _run_once(self, spec: ProcessSpec) -> ProcessExit:
+    async def _run_once(self, spec: ProcessSpec, tasks: TaskWatch) -> ProcessExit:
         self.starting[spec.name] = "starting"
         self._prober.forget(spec.probe)
         env = {name: value for name, value in spec.default_env.items() if name not in os.environ} | dict(spec.env)
+        env |= tasks.env
         log = self._run_dir.log(spec.name)
         for path, text in spec.files.items():
             write_atomically(path, text.encode())
@@ -160,6 +169,8 @@ class Supervisor:
         self._announce()
         late = await self._watch_start(spec, child, member)
         killed_for = late or await self._watch_health(spec, child, member)
+        if killed_for:
+            await tasks.examine(child)
         code = await self._reap(spec)
         if member and (code or spec.lifetime is Lifetime.UNTIL_STOPPED):
             killed_for = killed_for or (_GROUP_ENDED if member.is_over else None)  # It died of a broken collective.

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from bus.recording.evaluations import EvaluationWriter, TaskResult
@@ -86,7 +87,8 @@ class Evaluation:
 
     async def _roll_out(self, task: Assignment) -> list[tuple[float, Trajectory]]:
         with self._runner.client.session(f"eval-{task.env_name}-{task.index}") as session:
-            rollouts = await self._runner.rollouts(task, session, self._config.rollouts, Attempt())
+            work = partial(self._runner.rollouts, task, session, self._config.rollouts, Attempt())
+            rollouts = await self._runner.guard.run(task, label_step(self._label), work, held_out=True)
         labels = {span.label for _, each in rollouts for sample in each.samples() for span in sample.sampled}
         if others := labels - {self._label}:
             raise DropGroup("other_weights", f"the engine sampled from {min(others)}")

@@ -10,6 +10,7 @@ from producers.envs.mixture import load_mixture
 from producers.evaluation.running import Evaluation
 from producers.rollouts.deadlines import Deadlines
 from producers.rollouts.groups import GroupRunner
+from producers.rollouts.task_guard import guarding_tasks
 from producers.rollouts.template import Template
 from router.endpoints import find_addresses
 from router.generate import Completion, GenerateClient, Request, Session
@@ -80,7 +81,10 @@ async def _ready_runner(
         with heartbeat.waiting_for(f"a request to pass through {url}"):
             timeout_s = config.supervisor.startup_timeout_s
             await await_generation(client, timeout_s, deadlines.within, top_k=sampling.effective_top_k)
-        yield GroupRunner(config.rollouts, sampling, inference, model, mixture, template, client, deadlines, None)
+        guard = await stack.enter_async_context(guarding_tasks(run_dir))
+        yield GroupRunner(
+            config.rollouts, sampling, inference, model, mixture, template, client, deadlines, guard, None
+        )
 
 
 def _describe(model: ModelConfig) -> ModelAnnounced:

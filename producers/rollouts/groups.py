@@ -5,6 +5,7 @@ import inspect
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from producers.rollouts.deadlines import Deadlines
 from producers.rollouts.prefixes import find_prefixes
 from producers.rollouts.sampler import GroupSampler
 from producers.rollouts.shaping import shape
+from producers.rollouts.task_guard import TaskGuard
 from producers.rollouts.teacher import Teacher
 from producers.rollouts.template import Template
 from producers.rollouts.trajectory import Trajectory
@@ -41,6 +43,7 @@ class GroupRunner:
     template: Template
     client: GenerateClient
     deadlines: Deadlines
+    guard: TaskGuard
     store: PayloadStore | None
     """None without a log, where only `rollouts` can be used."""
     teacher: Teacher | None = None
@@ -56,7 +59,8 @@ class GroupRunner:
         assignment = self.mixture.assign(group)
         try:
             with self.client.session(f"group-{group}") as session:
-                results = await self.rollouts(assignment, session, self.config.group_size, attempt)
+                work = partial(self.rollouts, assignment, session, self.config.group_size, attempt)
+                results = await self.guard.run(assignment, group, work)
             shaped = shape(results, self.mixture.settings(assignment.env), self.sampling.max_tokens)
             arrays = await self._arrays([trajectory for _, trajectory in results])
         except DropGroup as drop:

@@ -10,6 +10,7 @@ from bus.service import Service
 from producers.envs.mixture import load_mixture
 from producers.rollouts.deadlines import Deadlines
 from producers.rollouts.groups import GroupRunner
+from producers.rollouts.task_guard import guarding_tasks
 from producers.rollouts.teacher import ready_teacher
 from producers.rollouts.template import Template
 from router.endpoints import find_addresses
@@ -62,6 +63,7 @@ async def ready_runner(
             template,
             client,
             deadlines,
+            await stack.enter_async_context(guarding_tasks(service.run_dir)),
             service.payloads,
             teacher,
             groups_per_step=config.packer.groups_per_step,

@@ -30,6 +30,8 @@ class RunDir:
         self.evaluation_details = self.path / "evaluations"
         """Holds a directory for each evaluation, with its tasks' results and their rollouts."""
         self.task_rewards = self.path / "task_rewards.msgpack"
+        self.bad_tasks = self.path / "bad_tasks"
+        """Holds a file for each task that is dropped because it blocks or kills its worker."""
         self.report = self.path / "report.html"
         self.tensorboard = self.path / "tensorboard"
         self.recording = self.path / "recording"

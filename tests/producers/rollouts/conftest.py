@@ -9,10 +9,12 @@ from producers.envs.mixture import Mixture
 from producers.rollouts.attempt import Attempt
 from producers.rollouts.deadlines import Deadlines
 from producers.rollouts.groups import GroupRunner
+from producers.rollouts.task_guard import TaskGuard
 from producers.rollouts.template import Template
 from router.generate import GenerateClient
 from schemas.events import GroupDropped, ModelAnnounced
 from schemas.group_payload import decode_columns
+from schemas.runtime.bad_tasks import BadTasks
 from tests.producers.rollouts.scripted_engine import LAYOUT, at_once, serving
 
 
@@ -46,6 +48,7 @@ async def play(engine, streams, make_config, run_dir):
             Template(config.model, config.sampling.chat_template_args, config.sampling.reply_format),
             client,
             Deadlines(paused=False),
+            TaskGuard(BadTasks(run_dir), None),
             store,
             teacher,
         ).roll_out(0, Attempt())
