@@ -4,16 +4,19 @@ The log's old results are trimmed away, so the recorder saves this table before 
 wins, which makes the table the same in whatever order the saved copy and the log are read, and however they overlap.
 """
 
+import logging
 from collections.abc import Iterable
 from statistics import fmean
 
 import msgspec
+from xxhash import xxh3_64_intdigest
 
-from schemas.errors import RunError
 from schemas.events import Event, GroupFinished
 from schemas.runtime.files import sync, write_atomically, writing
 from schemas.runtime.run_dir import RunDir
 from schemas.runtime.shared_files import forget_misses
+
+logger = logging.getLogger("rollbus")
 
 
 class _Latest(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -22,6 +25,14 @@ class _Latest(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 _Table = dict[str, dict[int, _Latest]]
+
+
+class _Saved(msgspec.Struct, frozen=True, array_like=True):
+    """The file's layout. An older file is a bare `_Table`."""
+
+    checksum: int
+    """XXH3, 64 bits, of `table`."""
+    table: bytes
 
 
 class TaskRewards:
@@ -42,22 +53,34 @@ class TaskRewards:
 
     def save(self, run_dir: RunDir) -> None:
         if self._table:
+            table = msgspec.msgpack.encode(self._table)
             with writing(run_dir.task_rewards):
-                write_atomically(run_dir.task_rewards, msgspec.msgpack.encode(self._table))
+                write_atomically(run_dir.task_rewards, msgspec.msgpack.encode(_Saved(xxh3_64_intdigest(table), table)))
                 sync(run_dir.task_rewards, run_dir.path)
 
     def load(self, run_dir: RunDir) -> None:
-        """Add what was last saved, if anything was."""
+        """Add what was last saved, if anything was. A damaged file gets a warning: each task's next group mends it."""
         path = run_dir.task_rewards
         forget_misses(path, below=run_dir.path)
         if not self._table or not path.exists():
             return
         try:
-            saved = msgspec.msgpack.decode(path.read_bytes(), type=_Table)
-        except msgspec.DecodeError as error:
-            raise RunError(f"{path} is damaged ({error}); delete it, and its tasks will count as new") from None
+            saved = _decode(path.read_bytes())
+        except (OSError, ValueError, MemoryError, msgspec.DecodeError) as error:
+            logger.warning("warning: %s is damaged (%s), so sampling by difficulty takes its tasks as new", path, error)
+            return
         for env, tasks in self._table.items():
             for task, latest in saved.get(env, {}).items():
                 # Of two results for one group, the saved one came first, and so is the one that counts.
                 if task not in tasks or tasks[task].group <= latest.group:
                     tasks[task] = latest
+
+
+def _decode(data: bytes) -> _Table:
+    saved = msgspec.msgpack.decode(data, type=_Saved | _Table)
+    if not isinstance(saved, _Saved):
+        table: _Table = saved
+        return table
+    if xxh3_64_intdigest(saved.table) != saved.checksum:
+        raise ValueError("its checksum is wrong")
+    return msgspec.msgpack.decode(saved.table, type=_Table)

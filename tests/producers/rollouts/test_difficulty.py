@@ -1,5 +1,6 @@
 import random
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
@@ -7,7 +8,6 @@ from bus.task_rewards import TaskRewards
 from producers.envs.mixture import Assignment
 from producers.rollouts.difficulty import DifficultySampler
 from schemas.config.rollouts import DifficultyConfig
-from schemas.errors import RunError
 from schemas.events import Rollout
 from tests.bus.histories import finished
 
@@ -52,9 +52,27 @@ def test_the_saved_table_and_the_rest_of_the_log_give_the_whole_table_however_th
     assert {task: worker.mean_reward("env", task) for task in expected} == expected
 
 
-def test_a_damaged_table_is_named_with_the_remedy(run_dir):
-    run_dir.create()
-    run_dir.task_rewards.write_bytes(b"\x81\xa3env")
+def test_any_flipped_bit_or_cut_in_the_saved_table_gets_a_warning_and_none_of_it_is_used(run_dir, caplog):
+    saved = TaskRewards(["env"])
+    saved.note(result(5, 3, 0.25))
+    saved.save(run_dir)
+    whole = run_dir.task_rewards.read_bytes()
+    flipped = [(int.from_bytes(whole) ^ 1 << bit).to_bytes(len(whole)) for bit in range(8 * len(whole))]
 
-    with pytest.raises(RunError, match=r"task_rewards\.msgpack is damaged .* delete it"):
-        TaskRewards(["env"]).load(run_dir)
+    for data in [*flipped, *(whole[:size] for size in range(len(whole)))]:
+        run_dir.task_rewards.write_bytes(data)
+        caplog.clear()
+        loaded = TaskRewards(["env"])
+        loaded.load(run_dir)
+
+        assert loaded.mean_reward("env", 3) is None
+        assert f"{run_dir.task_rewards} is damaged" in caplog.text
+
+
+def test_a_table_that_was_saved_without_a_checksum_still_loads(run_dir):
+    run_dir.task_rewards.write_bytes(msgspec.msgpack.encode({"env": {3: [5, 0.25]}}))
+    loaded = TaskRewards(["env"])
+
+    loaded.load(run_dir)
+
+    assert loaded.mean_reward("env", 3) == 0.25
