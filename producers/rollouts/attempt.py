@@ -19,6 +19,8 @@ class Attempt:
 
     trajectories: list[Trajectory] = field(default_factory=list)
     """Of the rollouts that have begun. They grow as the rollouts go on."""
+    given_up: DropGroup | None = None
+    """Why the worker has cancelled it, if the group is to be dropped for that."""
 
     @property
     def oldest_step(self) -> int | None:

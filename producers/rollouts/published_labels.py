@@ -2,11 +2,15 @@
 
 import asyncio
 
+from cachetools import LRUCache
+
 from bus.ledger import Ledger
 from bus.log import Entry
 from bus.recording.reader import Recording
 from bus.service import Service
 from schemas.events import WeightsPublished
+
+_LABELS_KEPT = 256
 
 
 class PublishedLabels:
@@ -19,27 +23,33 @@ class PublishedLabels:
 
     def __init__(self, service: Service[Ledger]) -> None:
         self._service = service
-        self._published = {service.ledger.wanted.label} if service.ledger.wanted else set()
-        self._foreign: set[str] = set()
+        self._is_ours: LRUCache[str, bool] = LRUCache(_LABELS_KEPT)
+        """For the labels that were met last. Any other is looked up again."""
+        if service.ledger.wanted:
+            self._is_ours[service.ledger.wanted.label] = True
         self._looking = asyncio.Lock()
         service.observers.append(self._note)
 
     async def foreign(self, labels: set[str]) -> set[str]:
         """Return those of `labels` that the run never published. An engine must have served each of them already."""
-        if labels <= self._published:
+        if all(map(self._is_ours.get, labels)):
             return set()
         async with self._looking:
-            if labels - self._published - self._foreign:
+            known = {label: self._is_ours[label] for label in labels if label in self._is_ours}
+            unfound = labels - known.keys()
+            if unfound:
                 async for entry in self._service.log.read(WeightsPublished.topic):
-                    self._note(entry)
-            if labels - self._published - self._foreign:
-                self._published.update(await asyncio.to_thread(self._read_recording))
-            self._foreign |= labels - self._published
-        return labels - self._published
+                    if isinstance(entry.event, WeightsPublished):
+                        unfound.discard(entry.event.label)
+            if unfound:
+                unfound -= await asyncio.to_thread(self._read_recording)
+            found = {label: label not in unfound for label in labels - known.keys()}
+            self._is_ours.update(found)
+        return {label for label, is_ours in (known | found).items() if not is_ours}
 
     def _note(self, entry: Entry) -> None:
         if isinstance(entry.event, WeightsPublished):
-            self._published.add(entry.event.label)
+            self._is_ours[entry.event.label] = True
 
     def _read_recording(self) -> set[str]:
         """Return the recorded labels, with those that a refill abandoned: an engine may have outlived the broker."""

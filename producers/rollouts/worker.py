@@ -45,9 +45,11 @@ class _Worker:
         self._presence = Presence(service.log.streams, self._id, timeout_s, on_beat=service.wake)
         self._labels = PublishedLabels(service)
         self._running: dict[int, asyncio.Task[None]] = {}
+        self._sampling: dict[int, Attempt] = {}
+        """Those of the running groups that have no result yet."""
 
     async def run(self) -> None:
-        self._service.observers.append(self._stop_if_settled)
+        self._service.observers += [self._stop_if_settled, self._give_up_stale]
         async with background(self._presence.run()), asyncio.TaskGroup() as tasks:
             while True:
                 for group in await self._open(await self._next_groups()):
@@ -96,7 +98,17 @@ class _Worker:
         """Run a group unless it is skipped, and drop it if any of its tokens came from weights that are not this run's."""
         if skipped := self._difficulty.skip(group, self._runner.mixture.assign(group)):
             return skipped
-        result = await self._runner.roll_out(group, attempt)
+        self._sampling[group] = attempt
+        try:
+            result = await self._runner.roll_out(group, attempt)
+        except asyncio.CancelledError:
+            task = asyncio.current_task()
+            # Another cancellation may have come too: the group has a result, or the worker is ending.
+            if not (attempt.given_up and task) or task.uncancel():
+                raise
+            return await self._runner.dropped(group, attempt.given_up, attempt)
+        finally:
+            self._sampling.pop(group, None)
         if isinstance(result, GroupFinished):
             labels = {span.label for sample in result.samples() for span in sample.sampled}
             if foreign := await self._labels.foreign(labels):
@@ -104,6 +116,23 @@ class _Worker:
                 drop = DropGroup("bad_reply", f"{cause}; does another run use it?")
                 return await self._runner.dropped(group, drop, attempt)
         return result
+
+    def _give_up_stale(self, entry: Entry) -> None:
+        """Stop sampling the groups that have a reply from weights too old for the next step, and so for any step."""
+        if not isinstance(entry.event, StepCommitted):
+            return
+        step = entry.event.step + 1
+        for group, attempt in self._sampling.items():
+            # After a freeze, another worker may hold the group, with newer weights.
+            if (
+                attempt.given_up
+                or self._ledger.running.get(group) != self._id
+                or (oldest := attempt.oldest_step) is None
+            ):
+                continue
+            if (lag := step - 1 - oldest) > self._packer.lag_limit:
+                attempt.given_up = DropGroup("stale", f"{lag} steps behind at step {step}, and not finished")
+                self._running[group].cancel()
 
     def _stop_if_settled(self, entry: Entry) -> None:
         """Cancel the groups that have a result, whether this worker's or, after a freeze, another's."""

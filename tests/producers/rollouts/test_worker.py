@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 import pytest
 import transformers  # noqa: F401  Its first import is not safe from the threads of two workers at once.
@@ -10,6 +11,7 @@ from bus.recording.reader import Recording
 from bus.recording.segments import BEGINNING, Record, position_of
 from bus.recording.writer import RecordingWriter
 from producers.envs.mixture import load_mixture
+from producers.rollouts.published_labels import PublishedLabels
 from producers.rollouts.worker import work
 from schemas.dropped_payload import decode_dropped
 from schemas.events import (
@@ -19,6 +21,9 @@ from schemas.events import (
     GroupsOpened,
     ModelAnnounced,
     PauseSet,
+    RankPlan,
+    StepCommitted,
+    Totals,
     WeightsPublished,
 )
 from schemas.runtime.live import Addresses, write_addresses
@@ -55,6 +60,12 @@ def worker(joined):
             yield service
 
     return worker
+
+
+def manifest_of_other_groups(ledger, step):
+    """Commit `step`, and leave this worker's groups pending."""
+    totals = Totals(step=step, opened=ledger.opened, settled_before=0)
+    return StepCommitted(taken=[], drops=[], plan=RankPlan(max_tokens=8, ranks=[]), totals=totals)
 
 
 def hold(engine):
@@ -137,6 +148,35 @@ async def test_a_group_too_large_for_an_event_is_dropped(run, worker, monkeypatc
     drop = await anext(entry.event async for entry in run.log.read(GroupDropped.topic))
     kept = decode_dropped((await run.payloads.read(drop.payload, 0)).tobytes())
     assert [[passage.text for passage in each] for each in kept.transcripts] == [[f"{kept.prompt}=", "1"]] * 64
+
+
+async def test_a_group_with_a_reply_that_is_past_the_lag_stops_sampling_and_keeps_its_transcript(run, worker, engine):
+    release = hold(engine)
+    engine.script = [READY, READY]  # The test of readiness, and the first turn of one group.
+    two_turns = f"env.reverse.type={Path(__file__).with_name('twice.py')}:Twice"
+    async with worker(two_turns, "packer.max_policy_lag=1", "rollouts.max_groups_in_flight=2") as service:
+        await eventually(lambda: len(engine.requests) == 5)
+        for step in 1, 2:
+            assert not run.ledger.dropped
+            await service.reach(await run.log.publish(manifest_of_other_groups(run.ledger, step)))
+        await eventually(lambda: run.ledger.dropped)
+        (drop,) = run.ledger.failed.values()
+        release.set()
+        await eventually(lambda: 1 - drop.group in run.ledger.finished)
+
+    assert (drop.reason, drop.detail) == ("stale", "2 steps behind at step 3, and not finished")
+    kept = decode_dropped((await run.payloads.read(drop.payload, 0)).tobytes())
+    assert [[passage.weights for passage in each] for each in kept.transcripts] == [[None, label(0), None]] * 2
+
+
+async def test_a_worker_keeps_only_the_latest_labels_and_finds_older_ones_again(run, monkeypatch):
+    monkeypatch.setattr("producers.rollouts.published_labels._LABELS_KEPT", 2)
+    labels = PublishedLabels(run)
+    for step in range(1, 6):
+        await run.reach(await run.log.publish(WeightsPublished(label=label(step), path=None)))
+
+    assert await labels.foreign({label(step) for step in range(7)}) == {label(6)}
+    assert len(labels._is_ours) == 2
 
 
 async def test_a_pause_stops_the_clock_of_groups_in_flight(run, worker, engine, monkeypatch):
