@@ -18,7 +18,7 @@ from consumers.recorder.refill import plan_refill
 from consumers.recorder.service import record
 from consumers.recorder.trimming import Retention
 from schemas.errors import RecordingError
-from schemas.events import CheckpointRequested, PauseSet, RunConfigured, RunFinished, SetAside
+from schemas.events import CheckpointRequested, DamageFound, PauseSet, RunConfigured, RunFinished, SetAside
 from schemas.payload import GROUPS_PER_BUCKET, batch_bucket, group_bucket
 from schemas.runtime.tasks import background
 from tests.bus import histories as h
@@ -260,3 +260,17 @@ def test_a_refill_forgets_a_request_for_a_checkpoint(run_dir):
     )
 
     assert list(plan_refill(Recording(run_dir), PayloadFiles(run_dir)).events()) == [h.MODEL]
+
+
+async def test_a_report_of_damage_makes_the_recorder_refill_the_log_without_that_file(recorder, connection, run_dir):
+    history = h.History(h.MODEL)
+    async with recorder() as log:
+        await train(log, run_dir, history, 2)
+        await log.publish(DamageFound(path=h.checkpoint(2).path, problem="it is cut short"))
+        while (streams := await find_streams(connection, run_dir.namespace)) in (None, log.streams):
+            await asyncio.sleep(0.01)
+
+        ledger, told = await h.read_ledger(Log(streams)), await Log(streams).last(DamageFound.topic)
+
+    assert (ledger.checkpoint_step, list(ledger.steps)) == (1, [2])
+    assert (told.event.problem, told.event.mended) == ("it is cut short", True)

@@ -1,0 +1,1 @@
+"""What a long history costs: `python -m benchmarks.history`."""
