@@ -30,9 +30,10 @@ def train(config: RunConfig, session: TrainerSession) -> None:
             states = {name: part.state_dict() for name, part in parts.items()}
             session.save_checkpoint(step, lambda path: torch.save(states, path / "state.pt"))
 
-    for step in session.steps():
+    for step in session.steps(checkpoint_if_due):
         total = 0.0
         for batch in step.micro_batches:
+            session.note_progress()
             with replay_routes(model, batch.routes[None]) if layout else nullcontext():
                 # With a cache, transformers would let packed samples attend to each other.
                 logits = model(batch.tokens[None], position_ids=batch.position_ids[None], use_cache=False).logits[0]

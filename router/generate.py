@@ -14,13 +14,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from schemas.columns import Ragged
-from schemas.engine_api import LOGPROB_ROUNDING, NO_LOGPROB, Choice, GenerateReply, TokenLogprob, VersionSpan
+from schemas.engine_api import (
+    LOGPROB_ROUNDING,
+    NO_LOGPROB,
+    NOT_FINITE,
+    Choice,
+    GenerateReply,
+    TokenLogprob,
+    VersionSpan,
+)
 from schemas.errors import EngineError, RoutingError
 from schemas.routed_experts import MoeLayout, decode_npy, decode_response
 from schemas.sampling_mask import read_sampling_mask
 
 _RETRYABLE_STATUSES = {408, 429, 500, 502, 503, 504}
 """Statuses after which a request is sent again. The router answers 500 for a prefill engine that is paused."""
+_NOT_FINITE_ANSWERS = ("logits are not finite", "Out of range float values are not JSON compliant")
+"""How an engine's error says that it computed NaN: the embedded engine's words, and those of vLLM's JSON encoder."""
+_NOT_FINITE_TRIES = 3
+"""The fault may be one engine's, so others get the request too. If it is the weights', no wait would help."""
 _FINISH_REASONS = {"stop", "length", "repetition", "abort"}
 _DECODE_IN_THREAD_BYTES = 1 << 20
 _FINISH_TIMEOUT = aiohttp.ClientTimeout(total=10)
@@ -164,6 +176,7 @@ class GenerateClient:
         Raises `RequestRefused`, `BadReply` or `RoutingError`.
         """
         body = msgspec.json.encode(_body(request, routes=self._layout is not None))
+        not_finite = 0
         for failures in itertools.count():
             await self._may_send()
             session_id = session.id
@@ -173,7 +186,11 @@ class GenerateClient:
             message = error_message(reply)
             session.last_error = f"{self.url} answered {status}: {message}" if status else message
             session.last_status = status
-            if status and status not in _RETRYABLE_STATUSES:
+            if any(words in message for words in _NOT_FINITE_ANSWERS):
+                not_finite += 1
+                if not_finite == _NOT_FINITE_TRIES:
+                    raise BadReply(f"the engine's numbers are {NOT_FINITE}: {session.last_error}")
+            elif status and status not in _RETRYABLE_STATUSES:
                 raise RequestRefused(session.last_error)
             session.reassign(session_id)
             await asyncio.sleep(min(0.02 * 2 ** min(failures, 7), 2) * random.uniform(0.5, 1))
@@ -268,7 +285,7 @@ def _logprobs(content: list[TokenLogprob], tokens: list[int]) -> NDArray[np.floa
         raise BadReply(f"the engine gave {len(content)} logprobs for {len(tokens)} tokens")
     for entry, token in zip(content, tokens, strict=True):
         if not entry.logprob > NO_LOGPROB:
-            raise BadReply("the engine sampled a token whose logprob is not finite")
+            raise BadReply(f"the engine sampled a token whose logprob is {NOT_FINITE}")
         if entry.logprob > LOGPROB_ROUNDING:
             raise BadReply(f"the engine gave the positive logprob {entry.logprob:g}; it may be sending logits")
         if entry.token_id is not None and entry.token_id != token:

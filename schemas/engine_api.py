@@ -12,6 +12,8 @@ LOGPROB_ROUNDING = 1e-3
 """How far from 0 the logprob of a certain token may be."""
 NO_LOGPROB = -9999
 """What vLLM sends in place of NaN and minus infinity."""
+NOT_FINITE = "not finite"
+"""In the detail of each group that is dropped because an engine computed NaN or infinity. The trainer counts those."""
 
 
 class TokenLogprob(Struct, gc=False):

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -84,17 +85,20 @@ class Learner:
         max_reply_tokens: int,
         truncated: bool = False,
         max_tokens: int | None = None,
+        note_progress: Callable[[], None] = lambda: None,
     ) -> None:
         """Check the model and build its optimiser. The model as it is now becomes the reference.
 
         `temperature` and `max_reply_tokens` are those that engines sample with. `truncated` says that they use top-p or
-        top-k, so that a step without kept sets is an error. `max_tokens` is `packer.max_tokens`.
+        top-k, so that a step without kept sets is an error. `max_tokens` is `packer.max_tokens`. `note_progress` is
+        called before each pass over a micro-batch.
         Raises `ModelError` for a model on which packing or routing replay would not be exact.
         """
         self._model = model
         self._config = config
         self._dims = dims
         self._max_steps = max_steps
+        self._note_progress = note_progress
         self._objective = Objective(config.loss, max_reply_tokens=max_reply_tokens)
         self._has_experts = expert_count(model.config.get_text_config().to_dict()) > 0
         self._scorer = Scorer(model, config, dims, temperature=temperature, truncated=truncated, max_tokens=max_tokens)
@@ -154,10 +158,12 @@ class Learner:
         if self.reference:
             with self.reference.swapped_in():
                 for each in everything:
+                    self._note_progress()
                     with self._scorer.score(each.batch, raw=True, own_routes=True) as scores:
                         each.reference_logprobs = scores.raw_logprobs
         if several:
             for each in everything[len(prepared[0]) :]:
+                self._note_progress()
                 self._score_with_first_weights(each, metrics)
             reshard(self._model)
         return prepared
@@ -170,6 +176,7 @@ class Learner:
 
     def _accumulate(self, update: list[_Prepared], metrics: StepMetrics) -> None:
         for each in update:
+            self._note_progress()
             self.optimizer.prepare_backward(last=each is update[-1])
             with ordered_sums(self._dims.device):
                 self._forward_backward(each, metrics)

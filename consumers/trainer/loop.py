@@ -5,6 +5,7 @@ from functools import partial
 
 from torch import nn
 
+from consumers.trainer.client.divergence import Diverged
 from consumers.trainer.client.session import TrainerSession
 from consumers.trainer.learner import Learner
 from consumers.trainer.modeling.load import load_model
@@ -13,8 +14,9 @@ from consumers.trainer.parallel import ParallelDims, set_collective_timeout
 from consumers.trainer.state.adapter_export import LoraExporter
 from consumers.trainer.state.checkpoint import CheckpointSnapshots, load_checkpoint, save_checkpoint
 from consumers.trainer.state.export import Exporter
+from consumers.trainer.state.finite import has_finite_weights
 from schemas.config.run import RunConfig
-from schemas.errors import ModelError
+from schemas.errors import DamageError, ModelError
 from schemas.model.moe_blocks import moe_layout
 from schemas.routed_experts import MoeLayout
 
@@ -40,12 +42,17 @@ def _train(config: RunConfig, session: TrainerSession, dims: ParallelDims, timeo
         max_reply_tokens=config.sampling.max_tokens,
         truncated=config.sampling.truncates,
         max_tokens=config.packer.max_tokens,
+        note_progress=session.note_progress,
     )
     exporter = Exporter(model, config.model, dims, frozen_directory=session.run_dir.frozen_weights)
     lora = LoraExporter(model, config, dims, exporter) if config.trainer.lora else None
     checkpoints = CheckpointSnapshots(learner.optimizer, dims, timeout)
     if session.checkpoint_path is not None:
         load_checkpoint(learner.optimizer, dims, session.start_step, session.checkpoint_path)
+    if dims.world.any_rank(not has_finite_weights(model)):
+        if session.checkpoint_path is not None:
+            raise DamageError(f"the weights in {session.checkpoint_path} are not finite")
+        raise ModelError(f"the weights of {config.model.name} are not finite in {config.model.dtype}")
 
     text = model.config.get_text_config()
     max_positions = getattr(text, "max_position_embeddings", None)
@@ -75,6 +82,8 @@ def _train(config: RunConfig, session: TrainerSession, dims: ParallelDims, timeo
     planned_last_step = session.last_step
     for step in session.steps(checkpoint_if_due):
         session.report(step, learner.train_on(step) | learner.usage.end_step())
+        if dims.world.any_rank(not has_finite_weights(model)):
+            raise Diverged(f"the weights are not finite after step {step.number}")
         publish(step.number)
         checkpoint_if_due(step.number)
     # A run that ends early finds out only after its last step.

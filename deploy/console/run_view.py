@@ -25,6 +25,8 @@ class RunView:
         self._display = display
         self._ready = False
         self._warned: set[str] = set()
+        self._left_over = read_progress(run_dir)
+        """From the run's last launch, whose warnings are old news."""
 
     async def refresh(self, starting: Mapping[str, str]) -> None:
         """Update the display. `starting` maps each process that is not healthy yet to the reason."""
@@ -46,7 +48,7 @@ class RunView:
                 )
         with suppress(OSError):  # A lost terminal, or a hiccup of the file system, must not end a run.
             progress = None if serves else read_progress(self._run_dir)
-            for line in warning_lines(progress) if progress else []:
+            for line in warning_lines(progress) if progress and progress != self._left_over else []:
                 if line not in self._warned:
                     self._warned.add(line)
                     self._display.say(line)

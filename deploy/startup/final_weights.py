@@ -1,19 +1,66 @@
-"""Whether a run has finished already, and with which weights."""
+"""Whether a run has finished already, and whether its final weights are still whole."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 from bus.recording.reader import Recording
-from schemas.errors import RunError
+from schemas.errors import DamageError, RunError
+from schemas.runtime.checksums import verify_directory
+from schemas.runtime.files import sync, writing
 from schemas.runtime.mode import RunMode
 from schemas.runtime.run_dir import RunDir
 
 
-def final_weights(run_dir: RunDir, mode: RunMode) -> Path | None:
-    """Return the weights of a run that has finished already, or None. Raises `RunError` if it is past its last step."""
+@dataclass(frozen=True)
+class FinalWeights:
+    path: Path
+    damage: str | None
+    """What is wrong with them. The run then has to start once more, to export them from its checkpoint."""
+
+
+def final_weights(run_dir: RunDir, mode: RunMode) -> FinalWeights | None:
+    """Find and verify the weights of a run that has finished already, or return None. It changes no file.
+
+    Raises `RunError` if the run is past its last step, or if they are damaged and cannot be exported again.
+    """
     ledger, last = Recording(run_dir).control(), mode.last_step
     if ledger.finished_step < last and ledger.wanted and ledger.wanted.step > last:
         raise RunError(f"the run has published step {ledger.wanted.step} already, so max_steps must be at least that")
     if ledger.finished_step < last or ledger.wanted is None or ledger.wanted.path is None:
         return None
-    weights = run_dir.inside(ledger.wanted.path)
-    return weights if weights.is_dir() else None
+    path = run_dir.inside(ledger.wanted.path)
+    try:
+        if not verify_directory(path, ledger.wanted.checksum):
+            _require_no_empty_file(path)
+    except DamageError as damage:
+        if not run_dir.saved_checkpoints():
+            raise RunError(
+                f"the run has finished, but its final weights cannot be used: {damage}. {run_dir.checkpoints} has no "
+                "checkpoint to export them from again"
+            ) from None
+        return FinalWeights(path, str(damage))
+    except OSError as error:
+        raise RunError(f"cannot read the final weights {path}: {error}") from None
+    return FinalWeights(path, None)
+
+
+def set_aside(weights: FinalWeights) -> str:
+    """Move damaged weights out of the way, so that the run exports them again, and return what to tell the user.
+
+    They are not deleted, since the user may have edited them on purpose.
+    """
+    notice = f"warning: the final weights are exported again from the checkpoint: {weights.damage}"
+    if not weights.path.exists():
+        return notice
+    aside = weights.path.with_name(f"{weights.path.name}.damaged")
+    with writing(aside):
+        weights.path.rename(aside)
+        sync(aside.parent)
+    return f"{notice}. What was left of them is in {aside}"
+
+
+def _require_no_empty_file(directory: Path) -> None:
+    """Look for what a power cut leaves of weights from before they were synced and had checksums."""
+    for path in [*directory.rglob("*.json"), *directory.rglob("*.safetensors")]:
+        if path.stat().st_size == 0:
+            raise DamageError(f"{path} is empty")

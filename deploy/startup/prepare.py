@@ -6,7 +6,7 @@ from typing import Self
 from deploy.console.display import say
 from deploy.console.lines import finished_already
 from deploy.startup.disk_estimate import disk_estimate
-from deploy.startup.final_weights import final_weights
+from deploy.startup.final_weights import final_weights, set_aside
 from deploy.startup.preflight import preflight
 from deploy.startup.resume import Identity, adopt, release_bus
 from deploy.startup.sampling_notes import sampling_notes
@@ -67,12 +67,15 @@ def adopt_unless_finished(
 
     This is all of the sequence that applies when a job is only being queued.
     """
-    if mode.trains and (weights := final_weights(run_dir, mode)):
-        say(finished_already(weights))
+    weights = final_weights(run_dir, mode) if mode.trains else None
+    if weights and not weights.damage:
+        say(finished_already(weights.path))
         return False
     if lock:
         lock.take()
     adopt(run_dir, config, identity)
+    if weights and lock:
+        say(set_aside(weights))
     if mode.generates and (warning := truncation_warning(config)):
         say(warning)
     if mode.generates:

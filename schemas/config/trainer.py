@@ -89,6 +89,8 @@ class TrainerConfig(Section):
     """Stop the run when a step without lag has a higher `mismatch_kl`. Unset: 0.25, or 0.05 if `model.dtype` is `float32`."""
     max_route_disagreement: Annotated[float, Field(gt=0, le=1)] | None = None
     """The same for `route_disagreement`. Unset: 0.9, or 0.5 if `model.dtype` is `float32`. At 1 it never stops the run."""
+    max_skipped_updates: PositiveInt = 5
+    """Stop the run when this many updates in a row are skipped because their gradient is not finite."""
     train_only: tuple[str, ...] = ()
     """Shell-style patterns of the parameter names to train, such as `*.self_attn.*`. Empty, every parameter is trained."""
     activation_checkpointing: bool = False

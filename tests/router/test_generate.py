@@ -11,6 +11,7 @@ from router.generate import BadReply, GenerateClient, Request, RequestRefused, S
 from router.readiness import await_generation
 from router.vllm_router import ROUTER_ENV, router_command
 from schemas.config.routers import VllmRouterConfig
+from schemas.engine_api import NOT_FINITE
 from schemas.errors import EngineError, RoutingError, RunError
 from schemas.routed_experts import encode_npy
 from schemas.runtime.live import EngineAddress
@@ -55,6 +56,22 @@ async def test_passing_failures_are_waited_out_each_under_a_new_session_id(engin
 
     assert completion.finish_reason == "stop"
     assert len(set(engine.sessions)) == 5
+
+
+@pytest.mark.parametrize(
+    ("status", "words"),
+    [(500, "its logits are not finite."), (400, "Out of range float values are not JSON compliant")],
+)
+async def test_an_engine_that_computes_nan_is_not_waited_for(engine, client, status, words):
+    def not_finite(_):
+        return web.json_response({"error": {"message": words}}, status=status)
+
+    engine.script = [not_finite, not_finite]
+    assert await client.generate(REQUEST, Session("one bad engine"))
+
+    engine.default = not_finite
+    with pytest.raises(BadReply, match=NOT_FINITE):
+        await client.generate(REQUEST, Session("bad weights"))
 
 
 async def test_a_server_that_is_not_there_yet_is_waited_for():

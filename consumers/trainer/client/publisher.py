@@ -16,6 +16,7 @@ from typing import Any
 from consumers.trainer.client.announcer import Announcer
 from consumers.trainer.client.bus_thread import BusThread
 from consumers.trainer.client.fence import Fence
+from consumers.trainer.client.hang_watch import HangWatch
 from consumers.trainer.client.sealing import seal
 from consumers.trainer.client.snapshot import Snapshot
 from consumers.trainer.client.step_clock import StepClock
@@ -40,6 +41,7 @@ class Publisher:
         run_dir: RunDir,
         bus: BusThread,
         clock: StepClock,
+        watch: HangWatch,
         fence: Fence,
         announcer: Announcer | None,
     ) -> None:
@@ -48,6 +50,7 @@ class Publisher:
         self._run_dir = run_dir
         self._bus = bus
         self._clock = clock
+        self._watch = watch
         self._fence = fence
         self._announcer = announcer
         self._failure: Future[None] = Future()
@@ -101,7 +104,8 @@ class Publisher:
     def is_done(self, future: Future[Any], timeout_s: float | None) -> bool:
         """Wait for `future`. If a write or the bus fails first, raise that error, since `future` may then never end."""
         either: list[Future[Any]] = [future, self._failure, self._bus.ended]
-        wait(either, timeout_s, return_when=FIRST_COMPLETED)
+        with self._watch.waiting():
+            wait(either, timeout_s, return_when=FIRST_COMPLETED)
         self._raise_if_failed()
         if self._bus.ended.done():
             self._bus.ended.result()
@@ -142,7 +146,7 @@ class Publisher:
         final = self._run_dir.published_weights(label)
         checksums = self._write_draft(snapshot, step, final, group)
         self._write_times["weights_write_s"] = time.monotonic() - began
-        with (group or WriterGroup()).together():
+        with self._watch.waiting(), (group or WriterGroup()).together():
             if not self._announcer:
                 return
             checksum = self._place(checksums, step, final, durably=False)
@@ -158,7 +162,7 @@ class Publisher:
         self._write_times["checkpoint_write_s"] = time.monotonic() - began
         # A restart from this checkpoint would never keep the weights of earlier steps.
         self._await_all(weights, "the weights to be written")
-        with (group or WriterGroup()).together():
+        with self._watch.waiting(), (group or WriterGroup()).together():
             if not self._announcer:
                 return
             with writing(self._run_dir.metrics):
@@ -174,7 +178,8 @@ class Publisher:
                 self._fence.check()
             draft.mkdir(parents=True, exist_ok=True)
             snapshot.write(draft)
-        return seal(snapshot, draft, group or WriterGroup()) if group or self._announcer else {}
+        with self._watch.waiting():  # For the threads that hash.
+            return seal(snapshot, draft, group or WriterGroup()) if group or self._announcer else {}
 
     def _place(self, checksums: Checksums, step: int, final: Path, *, durably: bool) -> str:
         """Make the finished draft appear whole as `final`, and return the hash of its list of checksums."""

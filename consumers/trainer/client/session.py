@@ -6,23 +6,24 @@ import shutil
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 
 from bus.damage import report_damage
 from bus.ledger import Ledger, LedgerPart, RankLedger
-from bus.log import Entry
 from bus.service import Service, join
 from consumers.trainer.client.announcer import Announcer
 from consumers.trainer.client.bus_thread import BusThread
+from consumers.trainer.client.divergence import Diverged, NonFiniteReplies, SkippedUpdates, explain
 from consumers.trainer.client.fallback import plan_fallback
 from consumers.trainer.client.fence import Fence
-from consumers.trainer.client.gathering import GatheredBatch, gather_batches
+from consumers.trainer.client.hang_watch import HangWatch
 from consumers.trainer.client.idleness import Idleness
 from consumers.trainer.client.metrics_file import append_line, cut_after
 from consumers.trainer.client.publisher import Publisher
+from consumers.trainer.client.reading import ReadStep, read_step
 from consumers.trainer.client.same_model import require_same_model
 from consumers.trainer.client.snapshot import Snapshot
 from consumers.trainer.client.step_clock import StepClock
@@ -30,11 +31,9 @@ from schemas.config.run import RunConfig
 from schemas.errors import DamageError, PayloadError, RunError
 from schemas.events import (
     PLAIN_BATCHING,
-    BatchesBuilt,
     Batching,
     CheckpointRequested,
     CheckpointSaved,
-    DropsCommitted,
     Event,
     ModelAnnounced,
     RunFinished,
@@ -57,8 +56,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger("rollbus.trainer")
 Save = Callable[[Path], object]
 """Writes into an empty directory. With several ranks each calls it, and none may return before all have written."""
-_ReadStep = tuple[BatchesBuilt, list[GatheredBatch]]
-_LOOK_FOR_THE_END_S = 2
 _LOOK_FOR_A_REQUEST_S = 0.25
 
 
@@ -93,14 +90,20 @@ class TrainerSession:
         self._batching = PLAIN_BATCHING
         self._step_metrics: dict[str, float] = {}
         self._clock = StepClock()
+        self._skipped = SkippedUpdates(config.trainer.max_skipped_updates)
+        self._owes_checkpoint = False
         self._fence = Fence(run_dir)
         self._announcer: Announcer | None = None
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             stack.enter_context(self.run_dir.exclusive("trainer" if self._rank == 0 else f"trainer-rank{self._rank}"))
+            supervisor = self.config.supervisor
+            self._watch = HangWatch(supervisor.hang_timeout_s or supervisor.collective_timeout_s)
             self._bus = BusThread(self._open_service)
-            self._publisher = Publisher(self.config, self.run_dir, self._bus, self._clock, self._fence, self._announcer)
+            self._publisher = Publisher(
+                self.config, self.run_dir, self._bus, self._clock, self._watch, self._fence, self._announcer
+            )
             stack.callback(self._publisher.close)
             stack.callback(self._bus.close)  # First, which ends a writer's wait for the log.
             self._service = self._bus.service
@@ -109,26 +112,36 @@ class TrainerSession:
                 # Frozen weights are not synced to the disk, so after a crash they cannot be trusted either.
                 for leftover in [*self.run_dir.drafts(), self.run_dir.frozen_weights]:
                     shutil.rmtree(leftover, ignore_errors=True)
+            stack.enter_context(self._watch.running())
             self._stack = stack.pop_all()
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        with self._stack:
+        with self._stack, self._watch.waiting():
             if isinstance(error, DamageError) and self.checkpoint_path and self.trained_step == self.start_step:
                 self._give_up_checkpoint(error)  # Found by loading it, as one without checksums can only be.
-            if kind is not None:
-                return
-            self.await_writes()
-            if not (self._announcer and isinstance(self._ledger, Ledger)):
-                return
-            ends_run = self.trained_step >= self.last_step
-            self._await_idly(self._bus.start(self._announcer.until_done(ends_run=ends_run)), "the last weights")
-            if ends_run:
-                shutil.rmtree(self.run_dir.frozen_weights, ignore_errors=True)
-                self._sync_final_weights(self._ledger)
-                self._bus.call(self._finish(self._ledger))
+            try:
+                if isinstance(error, Diverged):
+                    raise error
+                if kind is None:
+                    self._close()
+            except Diverged as diverged:
+                step = self.trained_step if diverged.step is None else diverged.step
+                raise explain(str(diverged), step, self.run_dir) from None
+
+    def _close(self) -> None:
+        """Wait until everything is written and announced, and after the last step end the run."""
+        self.await_writes()
+        if not (self._announcer and isinstance(self._ledger, Ledger)):
+            return
+        ends_run = self.trained_step >= self.last_step
+        self._await_idly(self._bus.start(self._announcer.until_done(ends_run=ends_run)), "the last weights")
+        if ends_run:
+            shutil.rmtree(self.run_dir.frozen_weights, ignore_errors=True)
+            self._sync_final_weights(self._ledger)
+            self._bus.call(self._finish(self._ledger))
 
     def announce_model(
         self,
@@ -177,7 +190,7 @@ class TrainerSession:
             evaluating = announcer.awaited_evaluation() if announcer else None
             shown = what if evaluating is None else f"the evaluator to finish with the weights of step {evaluating}"
             counted = self._clock.counting("data_wait_s" if evaluating is None else "eval_wait_s")
-            with counted, self._heartbeat.waiting_for(shown):
+            with counted, self._heartbeat.waiting_for(shown), self._watch.waiting():
                 waits = not self._publisher.is_done(future, _LOOK_FOR_A_REQUEST_S)
                 is_requested = bool(announcer and announcer.is_requested())
                 if checkpoint_if_due:
@@ -190,7 +203,7 @@ class TrainerSession:
             elif is_requested and announcer:
                 self._bus.call(announcer.answer_request(self.trained_step))
 
-    def _next_step(self, number: int, reads: "deque[Future[_ReadStep | None]]") -> "Step":
+    def _next_step(self, number: int, reads: "deque[Future[ReadStep | None]]") -> "Step":
         from consumers.trainer.client.batches import MicroBatch, Step
 
         read = reads.pop().result()
@@ -202,16 +215,28 @@ class TrainerSession:
         micro_batches = [MicroBatch.from_arrays(batch) for batch in batches]
         return Step(number, built.loss_tokens, built.rollouts, micro_batches, built.updates)
 
+    def note_progress(self) -> None:
+        """Say that a step advances, as at each micro-batch. Optional: it lets a hang that keeps the CPU busy be noticed.
+
+        Until the step is reported, the trainer is restarted if `supervisor.hang_timeout_s` passes without another call.
+        """
+        self._watch.note_progress()
+
     def report(self, step: "Step", metrics: Mapping[str, float | None]) -> None:
         """Record that `step` is trained. Rank 0's `metrics` join the packer's in `metrics.jsonl` and the log.
 
-        Raises `RunError` if `mismatch_kl` or `route_disagreement` shows that the engines run another model.
+        Raises `RunError` if `mismatch_kl` or `route_disagreement` shows that the engines run another model, or if
+        `update_skipped` or `grad_norm` shows that the run has diverged.
         """
         if "step" in metrics:
             raise RunError("no metric may be named `step`: that is the step's number, which a resume relies on")
         self.trained_step = step.number
+        self._watch.end_step()
+        self._skipped.note(step.number, len(step.updates), metrics)
         if not isinstance(self._ledger, Ledger):
             return
+        if not step.loss_tokens:
+            logger.warning("step %d has no token to train on: every rollout was masked or truncated away", step.number)
         engines = self._ledger.engines
         values: dict[str, float | None] = {
             "step": step.number,
@@ -229,6 +254,7 @@ class TrainerSession:
         self._fence.check()
         line = append_line(self.run_dir.metrics, values)
         self._publish(StepTrained(step=step.number, metrics=line))
+        self._skipped.require_below_limit()
         if self._has_no_lag(step.number, self._ledger):
             require_same_model(step.number, values, self.config.trainer, self.config.model.dtype)
 
@@ -253,10 +279,14 @@ class TrainerSession:
             self._publisher.publish_snapshot(new_label(step), take)
 
     def checkpoint_due(self, step: int) -> bool:
-        """Whether the config or a request asks for a checkpoint. A request may reach ranks apart, so have them agree."""
+        """Whether the config or a request asks for a checkpoint. A request may reach ranks apart, so have them agree.
+
+        While updates are being skipped, a regular checkpoint is put off, so that it displaces no good one.
+        """
         if step == self._checkpoint_step:
             return False
-        if step % self.config.checkpoint.every == 0 or step == self.last_step:
+        self._owes_checkpoint |= step % self.config.checkpoint.every == 0
+        if (self._owes_checkpoint and not self._skipped.in_a_row) or step == self.last_step:
             return True
         if not self._bus.call(self._checkpoint_is_requested()):
             return False
@@ -266,12 +296,12 @@ class TrainerSession:
     def save_checkpoint(self, step: int, save: Save) -> None:
         """Have `save` write a checkpoint. After a crash, `checkpoint_path` is the last directory that it wrote."""
         self._publisher.save_checkpoint(step, save)
-        self._checkpoint_step = step
+        self._checkpoint_step, self._owes_checkpoint = step, False
 
     def save_checkpoint_snapshot(self, step: int, take: Callable[[], Snapshot]) -> None:
         """Like `save_checkpoint`, but only `take` runs on this thread, once the checkpoint before is written."""
         self._publisher.save_checkpoint_snapshot(step, take)
-        self._checkpoint_step = step
+        self._checkpoint_step, self._owes_checkpoint = step, False
 
     def await_writes(self) -> None:
         """Wait until every snapshot is written. Call it before you destroy torch's process group."""
@@ -288,6 +318,8 @@ class TrainerSession:
         ):
             if isinstance(ledger, Ledger):
                 service.observers.append(lambda _: self._idleness.note(idle=not ledger.running and not ledger.paused))
+                replies = NonFiniteReplies()
+                service.observers.append(lambda entry: replies.note(entry.event, ledger.served_step))
                 await self._fence.claim(service.log)
                 self._announcer = Announcer(cast("Service[Ledger]", service), self.config, self._fence)
                 await stack.enter_async_context(background(self._announcer.run()))
@@ -344,32 +376,13 @@ class TrainerSession:
         spans = (span for group in ledger.steps[step].groups for sample in group.samples() for span in sample.sampled)
         return all(span.label == label for span in spans)
 
-    async def _read(self, step: int) -> _ReadStep | None:
-        """Read this rank's share of `step`, or return None if the run ends before it."""
-        while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_LOOK_FOR_THE_END_S):
-                    built = await self._await_built(step)
-                break
-            # No decision follows one that ends the run, so every rank comes to the same answer.
-            match await self._service.log.last(DropsCommitted.topic):
-                case Entry(event=DropsCommitted() as decision) if decision.ends_run and decision.totals.step < step:
-                    return None
+    async def _read(self, step: int) -> ReadStep | None:
         try:
-            return built, await gather_batches(self._service.payloads, built.payload)
+            return await read_step(self._service, step, self._batching, self._data_ranks, self._data_rank)
         except PayloadError as error:
             if self._mode.replay:  # It has no engine to sample the group again.
                 raise
             await self._report_damage(error.path or self.run_dir.payloads, f"step {step} cannot be read: {error}")
-
-    async def _await_built(self, step: int) -> BatchesBuilt:
-        service, ledger = self._service, self._ledger
-        if isinstance(ledger, Ledger):
-            return await service.until(
-                lambda: ledger.built_for(step, self._batching, self._data_ranks, self._data_rank)
-            )
-        ledger.forget_through(step - 1)
-        return await service.until(lambda: ledger.built_for(step, self._batching))
 
     async def _checkpoint_is_requested(self) -> bool:
         log = self._service.log

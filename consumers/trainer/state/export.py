@@ -14,11 +14,13 @@ import torch.distributed as dist
 from safetensors import SafetensorError
 from transformers import PreTrainedModel
 
+from consumers.trainer.client.divergence import Diverged
 from consumers.trainer.client.snapshot import Snapshot
 from consumers.trainer.modeling.lora import has_adapter, merge_adapter, plain_name
 from consumers.trainer.parallel import Axis, ParallelDims, full_tensor
 from consumers.trainer.state.base_weights import BaseWeights, Tensors
 from consumers.trainer.state.file_plan import WeightFile, plan_files
+from consumers.trainer.state.finite import has_finite_weights
 from consumers.trainer.state.weight_files import HostCopy, write_file, write_index
 from schemas.config.model import ModelConfig
 from schemas.errors import ModelError
@@ -78,7 +80,12 @@ class Exporter:
         self._can_link = True
 
     def save(self, directory: Path) -> None:
-        """Write a model that `from_pretrained` loads. A collective over the world."""
+        """Write a model that `from_pretrained` loads. A collective over the world.
+
+        Raises `RunError` if the trained weights are not finite.
+        """
+        if self._world.any_rank(not has_finite_weights(self._model)):
+            raise Diverged("the weights that were to be published are not finite")
         directory.mkdir(parents=True, exist_ok=True)
         for file, tensors in self._gather(self._changing + self._frozen):
             write_file(file, _on_host(tensors), self._base, directory)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from consumers.trainer.state.checkpoint import CheckpointSnapshots, load_checkpoint, save_checkpoint
-from schemas.errors import RunError
+from schemas.errors import DamageError, RunError
 from tests.consumers.trainer.training import (
     ONE_RANK,
     assert_identical,
@@ -72,5 +72,5 @@ def test_a_torn_checkpoint_is_reported_with_its_place(tmp_path, pattern):
     save_checkpoint(learner.optimizer, ONE_RANK, 2, tmp_path)
     os.truncate(next(tmp_path.glob(pattern)), 100)
 
-    with pytest.raises(RunError, match=f"cannot resume from {tmp_path}"):
+    with pytest.raises(DamageError, match=rf"{tmp_path}/\S+ (has 100 bytes|is cut short or damaged: \w)"):
         load_checkpoint(learner.optimizer, ONE_RANK, 2, tmp_path)

@@ -6,11 +6,24 @@ from click.testing import CliRunner
 from safetensors.torch import load_file
 
 from consumers.trainer.__main__ import main
+from consumers.trainer.client.divergence import Diverged
 from consumers.trainer.loop import train
+from consumers.trainer.state.checkpoint import save_checkpoint
+from consumers.trainer.state.export import Exporter
+from consumers.trainer.state.optimizer import Optimizer
 from schemas.config.trainer import CheckpointConfig
-from schemas.errors import ModelError
+from schemas.errors import DamageError, ModelError
 from schemas.runtime.run_dir import RunDir
-from tests.consumers.trainer.training import assert_identical, numbered_step, run_config, sample, step_of, write_model
+from tests.consumers.trainer.training import (
+    ONE_RANK,
+    assert_identical,
+    model_for,
+    numbered_step,
+    run_config,
+    sample,
+    step_of,
+    write_model,
+)
 
 
 class RecordingSession:
@@ -28,6 +41,9 @@ class RecordingSession:
 
     def steps(self, checkpoint_if_due):
         return map(numbered_step, range(self.start_step + 1, 5))
+
+    def note_progress(self):
+        pass
 
     def report(self, step, metrics):
         assert metrics.pop("peak_memory_bytes") > 0  # It and `mfu` differ between runs.
@@ -85,7 +101,7 @@ def test_a_pretrained_model_is_not_exported_before_it_has_changed(tmp_path):
 def test_a_model_whose_routes_fit_no_layout_is_refused_with_replay_and_trains_without(tmp_path):
     model = write_model(tmp_path / "model", "jetmoe", num_experts_per_tok=1, kv_channels=8)
     session = RecordingSession(tmp_path)
-    session.steps = lambda: [step_of([sample(9, 0), sample(5, 1)], routes=False)]
+    session.steps = lambda _: [step_of([sample(9, 0), sample(5, 1)], routes=False)]
 
     with pytest.raises(ModelError, match=r"^jetmoe: "):
         train(run_config(model), session)
@@ -95,6 +111,29 @@ def test_a_model_whose_routes_fit_no_layout_is_refused_with_replay_and_trains_wi
     assert session.announced[0] is None
     assert session.metrics[1]["grad_norm"] > 0
     assert math.isnan(session.metrics[1]["route_disagreement"])
+
+
+def test_weights_that_overflow_are_neither_published_nor_saved(tmp_path):
+    session = RecordingSession(tmp_path)
+    session.checkpoint_due = lambda step: True
+
+    with pytest.raises(Diverged, match="not finite after step 1"):
+        train(run_config(lr=1e30), session)
+
+    session.await_writes()
+    assert [path.name for path in tmp_path.iterdir()] == ["weights-0"]
+
+
+def test_a_nan_in_a_checkpoint_is_damage_and_one_in_a_users_model_is_not_exported(tmp_path):
+    config = run_config()
+    model = model_for(config)
+    model.model.norm.weight.data[0] = math.nan
+    save_checkpoint(Optimizer(model, config.trainer, ONE_RANK), ONE_RANK, 2, tmp_path / "bad")
+
+    with pytest.raises(DamageError, match="bad are not finite"):
+        train(config, RecordingSession(tmp_path, 2, tmp_path / "bad"))
+    with pytest.raises(Diverged):
+        Exporter(model, config.model).save(tmp_path / "exported")
 
 
 def test_several_ranks_without_torchrun_are_refused_before_anything_starts(tmp_path):

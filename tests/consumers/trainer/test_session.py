@@ -1,94 +1,30 @@
 import asyncio
 import errno
-import json
 import shutil
 import threading
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 
-from consumers.packer.service import pack
 from consumers.trainer.client.bus_thread import BusThread
 from consumers.trainer.client.session import TrainerSession
 from consumers.trainer.client.snapshot import Snapshot
 from schemas.errors import BusError, RunError
 from schemas.events import (
     CheckpointRequested,
-    CheckpointSaved,
     EnginesReported,
     EngineState,
     Evaluated,
-    StepTrained,
     WeightsPublished,
 )
 from schemas.runtime.checksums import CHECKSUM_FILE
 from schemas.runtime.live import read_heartbeats
 from schemas.runtime.run_dir import AlreadyRunning
 from schemas.runtime.tasks import background
-from tests.groups import LAYOUT, VOCAB, fake_group, publish_groups
+from tests.consumers.trainer.sessions import GROUPS, Crash, Disk, loop, metrics, waits_for, watch, writing
+from tests.groups import fake_group
 from tests.waiting import eventually, wait_until
-
-SETTINGS = (
-    "max_steps=4",
-    "packer.groups_per_step=1",
-    "packer.max_policy_lag=4",
-    "checkpoint.every=2",
-    "inference.admin_timeout_s=60",
-)
-GROUPS = [fake_group(number, rewards=[0.0, number + 1.0]) for number in range(4)]
-
-
-class Crash(Exception):
-    pass
-
-
-@pytest.fixture
-def running(joined, run_dir):
-    """A packer with a group for each step, and `train(work)`, which calls `work` in a session on another thread."""
-
-    @asynccontextmanager
-    async def running(*overrides):
-        async with joined(*SETTINGS, *overrides) as service, background(pack(service, service.config)):
-            await publish_groups(service, GROUPS)
-
-            def in_session(work, rank):
-                with TrainerSession(service.config, run_dir, rank=rank, ranks=service.config.trainer.ranks) as session:
-                    session.announce_model(LAYOUT, vocab_size=VOCAB, max_positions=None)
-                    return work(session)
-
-            async def train(work, rank=0):
-                try:
-                    return await asyncio.to_thread(in_session, work, rank)
-                finally:
-                    await service.reach(await service.log.streams.last_sequence())
-
-            yield service, train
-
-    return running
-
-
-def writing(text):
-    return lambda directory: (directory / "model").write_text(text)
-
-
-def loop(session, *, crash_after=None, loss=1.0):
-    """A trainer without a model. Returns its steps."""
-    steps = []
-    session.publish_weights(session.start_step, writing("start"))
-    for step in session.steps():
-        steps.append(step)
-        session.report(step, {"loss": loss})
-        session.publish_weights(step.number, writing(f"weights {step.number}"))
-        if session.checkpoint_due(step.number):
-            session.save_checkpoint(step.number, writing(f"checkpoint {step.number}"))
-        if step.number == crash_after:
-            raise Crash
-    return steps
-
-
-def metrics(run_dir):
-    return [json.loads(line) for line in run_dir.metrics.read_text().splitlines()]
 
 
 def tokens(step):
@@ -274,7 +210,7 @@ async def test_a_wide_mismatch_stops_the_run_before_its_weights_only_where_there
     running, run_dir, monkeypatch, bad_step, label_of_step_1, stops
 ):
     """Step 1 is sampled from `0-00000000`, and the later ones from `1-00000000`."""
-    monkeypatch.setitem(globals(), "GROUPS", [fake_group(number, step=min(number, 1)) for number in range(4)])
+    groups = [fake_group(number, step=min(number, 1)) for number in range(4)]
     monkeypatch.setattr("consumers.trainer.client.session.new_label", lambda step: f"{step}{label_of_step_1[1:]}")
 
     def work(session):
@@ -283,60 +219,12 @@ async def test_a_wide_mismatch_stops_the_run_before_its_weights_only_where_there
             session.report(step, {"mismatch_kl": 2.0 if step.number == bad_step else 0.0})
             session.publish_weights(step.number, writing("weights"))
 
-    async with running() as (service, train):
+    async with running(groups=groups) as (service, train):
         with pytest.raises(RunError, match="different models") if stops else nullcontext():
             await train(work)
 
         assert service.ledger.wanted.step == (bad_step - 1 if stops else 4)
     assert metrics(run_dir)[bad_step - 1]["mismatch_kl"] == 2
-
-
-class Disk:
-    """Holds up the write of each snapshot that is named in `slow`, until the test lets it go on."""
-
-    def __init__(self, *slow):
-        self.taken, self.begun = [], []
-        self._may_end = {name: threading.Event() for name in slow}
-
-    def release(self, name):
-        self._may_end[name].set()
-
-    def snapshot(self, name):
-        def write(directory):
-            (directory / "model").write_text("half")
-            self.begun.append(name)
-            assert name not in self._may_end or self._may_end[name].wait(60)
-            (directory / "model").write_text(name)
-
-        def take():
-            self.taken.append(name)
-            return Snapshot(write, lambda directory: (directory / "index").touch())
-
-        return take
-
-    def loop(self, session):
-        session.publish_snapshot(session.start_step, self.snapshot(f"weights {session.start_step}"))
-        for step in session.steps():
-            session.report(step, {})
-            session.publish_snapshot(step.number, self.snapshot(f"weights {step.number}"))
-            if session.checkpoint_due(step.number):
-                session.save_checkpoint_snapshot(step.number, self.snapshot(f"checkpoint {step.number}"))
-
-
-def watch(service):
-    """Return a list that follows the trainer's events, as in `weights 2`."""
-    seen, names = [], {StepTrained: "step", WeightsPublished: "weights", CheckpointSaved: "checkpoint"}
-
-    def note(entry):
-        if type(entry.event) in names:
-            seen.append(f"{names[type(entry.event)]} {entry.event.step}")
-
-    service.observers.append(note)
-    return seen
-
-
-def waits_for(run_dir, what):
-    return any(what in (beat.waiting_for or "") for beat, _ in read_heartbeats(run_dir).values())
 
 
 async def test_training_goes_on_during_writes_with_two_snapshots_at_most_and_events_keep_their_order(running, run_dir):
@@ -401,8 +289,7 @@ def full_disk(directory):
 
 
 @pytest.mark.parametrize("method", ["publish_snapshot", "save_checkpoint_snapshot"])
-async def test_a_failed_write_ends_a_trainer_that_waits_for_data(running, run_dir, monkeypatch, method):
-    monkeypatch.setitem(globals(), "GROUPS", GROUPS[:1])
+async def test_a_failed_write_ends_a_trainer_that_waits_for_data(running, run_dir, method):
     waiting = threading.Event()
 
     def work(session):
@@ -410,7 +297,7 @@ async def test_a_failed_write_ends_a_trainer_that_waits_for_data(running, run_di
         for _ in session.steps():
             waiting.set()
 
-    async with running() as (service, train):
+    async with running(groups=GROUPS[:1]) as (service, train):
         with pytest.raises(RunError, match=r"cannot write to .*draft-0: No space left on device"):
             await train(work)
 
