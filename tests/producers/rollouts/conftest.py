@@ -51,6 +51,7 @@ async def play(engine, streams, make_config, run_dir):
             TaskGuard(BadTasks(run_dir), None),
             store,
             teacher,
+            groups_per_step=config.packer.groups_per_step,
         ).roll_out(0, Attempt())
         return event if isinstance(event, GroupDropped) else (event, await read_samples(store, event, layout))
 

@@ -27,6 +27,16 @@ async def test_a_group_is_one_request_and_each_rollout_is_scored_and_stored(engi
         assert_array_equal(sample.routes, routes(0, 5))
 
 
+async def test_finished_and_dropped_groups_share_the_bucket_that_the_steps_size_gives(play):
+    async def drop(task, chat):
+        raise DropGroup("on purpose")
+
+    finished, _ = await play(one_turn, "packer.groups_per_step=2048")
+    dropped = await play(drop, "packer.groups_per_step=2048")
+
+    assert {event.payload.name.rpartition("/")[0] for event in (finished, dropped)} == {"groups/000127"}
+
+
 async def test_under_prefill_decode_each_rollout_has_its_own_request(engine, play):
     await play(one_turn, "inference.deployment={type='disaggregated'}", size=3)
 
