@@ -7,6 +7,7 @@ import click
 
 from deploy.cli import doctor, launching, live, recorded
 from deploy.cli.estimate import estimate
+from deploy.cli.verify import verify
 from schemas.errors import RollbusError, first_error
 
 
@@ -34,5 +35,5 @@ def main() -> None:
     """Asynchronous reinforcement learning for mixture-of-experts language models."""
 
 
-for _command in (*launching.COMMANDS, estimate, *doctor.COMMANDS, *live.COMMANDS, *recorded.COMMANDS):
+for _command in (*launching.COMMANDS, estimate, *doctor.COMMANDS, *live.COMMANDS, *recorded.COMMANDS, verify):
     main.add_command(_command)

@@ -52,7 +52,7 @@ def set_aside(weights: FinalWeights) -> str:
     notice = f"warning: the final weights are exported again from the checkpoint: {weights.damage}"
     if not weights.path.exists():
         return notice
-    aside = weights.path.with_name(f"{weights.path.name}.damaged")
+    aside = weights.path.with_name(f"damaged-{weights.path.name}")
     with writing(aside):
         weights.path.rename(aside)
         sync(aside.parent)

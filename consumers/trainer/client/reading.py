@@ -1,6 +1,7 @@
 """Waiting for a rank's share of a step, and reading it."""
 
 import asyncio
+import time
 from contextlib import suppress
 
 from bus.ledger import Ledger, LedgerPart, RankLedger
@@ -11,6 +12,8 @@ from schemas.events import BatchesBuilt, Batching, DropsCommitted
 
 ReadStep = tuple[BatchesBuilt, list[GatheredBatch]]
 _LOOK_FOR_THE_END_S = 2
+_RAREST_LOOK_S = 30
+"""Every rank asks the broker, so they ask ever less often during a long wait, such as for an evaluation."""
 
 
 async def read_step(
@@ -27,9 +30,11 @@ async def read_step(
         assert isinstance(ledger, Ledger)
         return ledger.built_for(step, batching, data_ranks, data_rank)
 
+    began = time.monotonic()
     while True:
+        patience_s = min(_LOOK_FOR_THE_END_S + (time.monotonic() - began) / 10, _RAREST_LOOK_S)
         with suppress(TimeoutError):
-            async with asyncio.timeout(_LOOK_FOR_THE_END_S):
+            async with asyncio.timeout(patience_s):
                 built = await service.until(find_built)
             break
         # No decision follows one that ends the run, so every rank comes to the same answer.
