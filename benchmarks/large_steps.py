@@ -1,7 +1,8 @@
 """`python -m benchmarks.large_steps`: the size of the largest steps' events, and the time that planning them takes.
 
 Each step has 32,768 rollouts, 256 data ranks and 4 updates. A group's samples share a prompt of 1,000 tokens, and add
-50 to 3,000 of their own. Planning runs in a thread, as in a packer, and `stall s` is the event loop's longest wait.
+50 to 3,000 of their own. Planning runs in a thread, as in a packer. The stall is the most CPU time that passes
+between two turns of the event loop.
 """
 
 import asyncio
@@ -84,9 +85,9 @@ def _plan(step: EncodedStep, config: PackerConfig, batching: Batching) -> None:
 async def _longest_stall(work: Callable[[], None]) -> float:
     working, longest = asyncio.create_task(asyncio.to_thread(work)), 0.0
     while not working.done():
-        began = time.monotonic()
+        began = time.process_time()
         await asyncio.sleep(0.01)
-        longest = max(longest, time.monotonic() - began)
+        longest = max(longest, time.process_time() - began)
     working.result()
     return longest
 
@@ -99,14 +100,14 @@ def main(samples: tuple[int, ...], group_size: int, layout: Literal["packed", "s
     tune_gc()
     config = PackerConfig(groups_per_step=MAX_ROLLOUTS_PER_STEP // group_size, max_tokens=32768)
     batching = Batching(layout=layout, skips_zero_advantages=True)
-    click.echo("samples  result KB  manifest KB  commit CPU s  plan CPU s  stall s  peak MB")
+    click.echo("samples  result KB  manifest KB  commit CPU s  plan CPU s  stall CPU s  peak MB")
     for count in samples:
         step, commit_s = _commit(config, batching, group_size, count)
         began = time.process_time()
         stall_s = asyncio.run(_longest_stall(partial(_plan, step, config, batching)))
         plan_s, peak_mb = time.process_time() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
         sizes = f"{count:>7} {len(step.groups[0]) / 1000:>10.1f} {len(step.manifest) / 1000:>12.0f}"
-        click.echo(f"{sizes} {commit_s:>13.2f} {plan_s:>11.2f} {stall_s:>8.2f} {peak_mb:>8.0f}")
+        click.echo(f"{sizes} {commit_s:>13.2f} {plan_s:>11.2f} {stall_s:>12.2f} {peak_mb:>8.0f}")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -24,8 +23,9 @@ from schemas.micro_batches import Index, PackedBatch, PlacedSample
 from schemas.routed_experts import MoeLayout
 
 
-@dataclass(frozen=True, slots=True)
-class _StepSample:
+class _StepSample(msgspec.Struct, frozen=True, gc=False):
+    """A step may have millions, and the collector would stop every thread while it walked them."""
+
     group: GroupFinished
     rollout: int
     number: int
@@ -73,7 +73,11 @@ class StepBuilder:
         self.updates = [self._update_size(update) for update in plan.updates]
 
     def _sampled_tokens(self, sample: Sample) -> int:
-        return sum(max(0, min(span.end, self._capacity) - span.start) for span in sample.sampled)
+        tokens = 0
+        for span in sample.sampled:
+            if span.start < self._capacity:
+                tokens += min(span.end, self._capacity) - span.start
+        return tokens
 
     def _update_size(self, update: PlannedUpdate) -> UpdateSize:
         groups = [self._step.groups[index] for index in update.groups]

@@ -2,7 +2,8 @@
 
 from collections.abc import Container, Iterator, Sequence
 from itertools import accumulate
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from consumers.packer.advantages import load_advantage
 from consumers.packer.padded import plan_padded
@@ -14,7 +15,7 @@ from schemas.config.packer import PackerConfig
 from schemas.events import AcceptedGroup, Batching, GroupFinished, PlannedUpdate, PrefixTree, RankPlan
 
 
-class _Leaf(NamedTuple):
+class _Leaf(Struct, frozen=True, gc=False):
     """A sample that is to be run."""
 
     number: int
