@@ -74,9 +74,10 @@ def _fill_a_step(size: int) -> Counter[str]:
 
 
 @click.command(help=__doc__)
-def main() -> None:
+@click.option("--groups", type=click.IntRange(2), multiple=True, default=(128, 2048, 16384), help="In a step.")
+def main(groups: tuple[int, ...]) -> None:
     click.echo("groups a step  bytes a drop  packer µs a drop  reader µs a drop")
-    for size in 128, 2048, 16384:
+    for size in groups:
         totals = _fill_a_step(size)
         each = {name: total / totals["drops"] for name, total in totals.items()}
         click.echo(f"{size:>13} {each['bytes']:>13.0f} {each['packer'] / 1000:>17.0f} {each['reader'] / 1000:>17.1f}")

@@ -91,7 +91,7 @@ class _Worker:
         try:
             await self._service.log.publish(await self._roll_out(group, attempt))
         except EventTooLarge as error:
-            drop = DropGroup("too_large", str(error))
+            drop = DropGroup("too_large", f"{error}; lower rollouts.group_size, or the turns of a rollout")
             await self._service.log.publish(await self._runner.dropped(group, drop, attempt))
 
     async def _roll_out(self, group: int, attempt: Attempt) -> GroupFinished | GroupDropped:

@@ -7,7 +7,7 @@ import sys
 import pytest
 from click.testing import CliRunner
 
-from benchmarks import planning
+from benchmarks import drops, planning
 from benchmarks.workloads import Arrivals, Workload
 
 
@@ -45,6 +45,14 @@ def test_the_planning_benchmark_finds_that_sharing_computes_fewer_tokens():
     assert result.exit_code == 0, result.output
     rows = [line.split() for line in result.output.splitlines()[1:]]
     assert {layout for _, layout, _, _, tokens, _ in rows if float(tokens) < 1} == {"shared_tokens"}
+
+
+def test_the_drops_benchmark_finds_that_a_drop_takes_as_many_bytes_in_a_larger_step():
+    result = CliRunner().invoke(drops.main, ["--groups=256", "--groups=1024"])
+
+    assert result.exit_code == 0, result.output
+    small, large = (int(line.split()[1]) for line in result.output.splitlines()[1:])
+    assert small <= large < 1.1 * small
 
 
 def test_a_changed_or_missing_sample_fails_a_benchmark():

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from bus.streams import LogReplaced, create_streams
+from bus.streams import LogReplaced, delete_streams
 from consumers.packer import batch_publisher, rank_plan
 from consumers.packer.service import pack
+from consumers.recorder.service import record
 from consumers.trainer.client.gathering import gather_batches
 from schemas.errors import PayloadError, RunError
 from schemas.events import (
@@ -238,27 +239,22 @@ def flip_first_byte(path):
 
 
 @pytest.mark.parametrize("spoil", [flip_first_byte, lambda path: path.unlink()], ids=["damaged", "missing"])
-async def test_a_lost_payload_of_a_committed_step_is_reported_and_the_packer_waits_for_a_new_log(
-    joined, streams, run_dir, spoil
+async def test_a_lost_payload_of_a_committed_step_is_reported_and_its_group_is_opened_again(
+    joined, streams, make_config, run_dir, spoil
 ):
-    spoil(path := await committed_in_files(joined))
+    await delete_streams(streams.connection, run_dir.namespace)
+    async with background(record(make_config(), run_dir, None)):
+        spoil(path := await committed_in_files(joined))
 
-    async def packer():
-        async with joined("trainer.ranks=2") as service:
-            await pack(service, service.config)
+        with pytest.raises(LogReplaced):
+            async with joined("trainer.ranks=2") as service:
+                await pack(service, service.config)
 
-    async with joined() as watcher:
-        packing = asyncio.create_task(packer())
-        await eventually(lambda: DamageFound.topic in watcher.ledger.last or packing.done())
-        report = (await watcher.log.last(DamageFound.topic)).event
-    assert not packing.done()
-    assert (run_dir.inside(report.path), report.mended) == (path, False)
-    assert path.name in report.problem
+        async with joined() as service:
+            reports = [entry.event async for entry in service.log.read(DamageFound.topic)]
 
-    await create_streams(streams.connection, run_dir.namespace)
-
-    with pytest.raises(LogReplaced):
-        await packing
+    assert (service.ledger.totals.step, service.ledger.running.get(0)) == (0, "")
+    assert any(run_dir.inside(each.path) == path and "step 1 needs it" in each.problem for each in reports)
 
 
 async def test_a_replay_fails_on_a_lost_payload(joined):
