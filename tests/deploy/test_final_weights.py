@@ -28,9 +28,7 @@ def finish(run_dir, *, checksums=True):
         WeightsPublished(label=weights.name, path=run_dir.relative(weights), checksum=checksum),
         RunFinished(step=2),
     )
-    RecordingWriter(Recording(run_dir)).begin_segment("", 0).append(
-        [Record(0, event) for event in events], durably=True
-    )
+    RecordingWriter(Recording(run_dir)).begin_segment("", 0).append([Record(0, event) for event in events])
     return weights
 
 
