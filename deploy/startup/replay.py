@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from bus.payloads import PayloadFiles
 from bus.recording.history import History
+from bus.recording.index import Mark
 from bus.recording.reader import Recording
 from bus.recording.segments import Damaged, Record
 from bus.recording.writer import RecordingWriter
@@ -85,7 +86,8 @@ def prepare_replay(history: History, config: RunConfig, steps: range, out: Path,
         draft.replay_plan.write_bytes(
             msgspec.json.encode(ReplayPlan(first_step=steps[0], last_step=steps[-1], recorded=kept))
         )
-        start = _checkpoints(history).get(steps[0] - 1)
+        mark = _checkpoints(history).get(steps[0] - 1)
+        start = history.recording.event(mark, CheckpointSaved) if mark else None
         if start:
             bring = shutil.copyfile if portable else link_or_copy
             shutil.copytree(source.inside(start.path), draft.inside(start.path), copy_function=bring)
@@ -114,9 +116,10 @@ def _refuse_settled(recorded: RunConfig, config: RunConfig) -> None:
                 raise ConfigError(f"{section}.{key} would change nothing: a replay trains on the recorded groups")
 
 
-def _checkpoints(history: History) -> dict[int, CheckpointSaved]:
-    saved = (CheckpointSaved(step=step, path=mark.name) for step, mark in history.recording.checkpoints().items())
-    return {event.step: event for event in saved if history.run_dir.inside(event.path).is_dir()}
+def _checkpoints(history: History) -> dict[int, Mark]:
+    """The checkpoints that are still on disk, by step."""
+    saved = history.recording.checkpoints()
+    return {step: mark for step, mark in saved.items() if history.run_dir.inside(mark.name).is_dir()}
 
 
 def _events(history: History, packer: PackerConfig, steps: range, to: RunDir, *, portable: bool) -> Iterator[Event]:
