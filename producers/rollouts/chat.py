@@ -1,6 +1,8 @@
 """A rollout's conversation: messages for the environment, exact tokens for the engines."""
 
+import asyncio
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import replace
 
@@ -13,6 +15,12 @@ from producers.rollouts.sampler import GroupSampler
 from producers.rollouts.template import Template
 from producers.rollouts.trajectory import Trajectory
 from schemas.errors import ConfigError
+
+_TOKENS_WORTH_A_THREAD = 8192
+"""The template renders the whole conversation at each turn, and a rewritten one is tokenised again. From about this
+length on that takes milliseconds, for which the event loop should not stand still."""
+_renderer = ThreadPoolExecutor(1, "prompts")
+"""Not the default pool, which synchronous agents can fill while they wait for these very prompts."""
 
 
 class RecordingChat:
@@ -57,9 +65,9 @@ class RecordingChat:
         if self._busy:
             raise RuntimeError("a chat takes one turn at a time; await each reply before asking for the next")
         stop = [stop] if isinstance(stop, str) else list(stop or ())
-        prompt = self._prompt(messages, normal_tools(tools) if tools else [])
         self._busy = True
         try:
+            prompt = await self._prompt(messages, normal_tools(tools) if tools else [])
             ids = await self._sampler.turn(self.trajectory, prompt.tokens, stop)
         finally:
             self._busy = False
@@ -75,9 +83,14 @@ class RecordingChat:
         # An environment may change a call's arguments as it runs the tool.
         return replace(reply, tool_calls=deepcopy(reply.tool_calls)) if reply.tool_calls else reply
 
-    def _prompt(self, messages: list[Normal], tools: list[Tool]) -> Prompt:
-        try:
+    async def _prompt(self, messages: list[Normal], tools: list[Tool]) -> Prompt:
+        def build() -> Prompt:
             return build_prompt(self._template, self._history.restore(messages), tools, self._last)
+
+        try:
+            if len(self.trajectory.tokens) < _TOKENS_WORTH_A_THREAD:
+                return build()
+            return await asyncio.get_running_loop().run_in_executor(_renderer, build)
         except ConfigError as error:
             self.refusal = error
             raise

@@ -3,12 +3,14 @@
 import asyncio
 import json
 import shutil
+import threading
 from functools import partial
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from producers.rollouts.prompts import build_prompt
 from schemas.config.model import TINY_MODEL, ModelConfig
 from schemas.routed_experts import MoeLayout, encode_npy
 from tests.producers.rollouts.scripted_engine import EOS, label, routes
@@ -156,3 +158,24 @@ async def test_turns_that_come_in_different_widths_keep_their_ids(engine, play, 
     _, [sample] = await play(rollout, layout=layout)
 
     assert sample.routes[[0, -1], 0].tolist() == [ids.tolist() for ids in turns]
+
+
+async def test_a_long_conversation_is_rendered_off_the_event_loop_to_the_same_tokens(play, monkeypatch):
+    async def rollout(task, chat):
+        for text in task.prompt, "5", "6":
+            await chat.send(text)
+        return 1
+
+    def noting(*arguments):
+        on_loop.append(threading.current_thread() is threading.main_thread())
+        return build_prompt(*arguments)
+
+    on_loop = []
+    _, (expected,) = await play(rollout)
+    monkeypatch.setattr("producers.rollouts.chat._TOKENS_WORTH_A_THREAD", 7)
+    monkeypatch.setattr("producers.rollouts.chat.build_prompt", noting)
+
+    _, (sample,) = await play(rollout)
+
+    assert on_loop == [True, True, False]
+    assert sample.tokens == expected.tokens
