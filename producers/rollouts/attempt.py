@@ -3,8 +3,10 @@
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from producers.envs.api import DropGroup, Task
+from producers.envs.mixture import Assignment
 from producers.envs.plain_values import as_json, fields_as_json
 from producers.rollouts.trajectory import Trajectory
 from schemas.dropped_payload import MAX_DROPPED_ROLLOUTS, DroppedGroup, Passage, encode_dropped
@@ -28,18 +30,28 @@ class Attempt:
         samples = (sample for trajectory in self.trajectories for sample in trajectory.samples())
         return min((label_step(span.label) for sample in samples for span in sample.sampled), default=None)
 
-    def record(self, task: Task, drop: DropGroup, decode: Decode) -> bytes:
+    def record(self, assignment: Assignment, drop: DropGroup, decode: Decode) -> bytes:
         """Return the bytes of the dropped group's payload."""
+        task = _task_of(assignment)
         return encode_dropped(
             DroppedGroup(
                 prompt=as_json(task.prompt),
                 answer=as_json(task.answer),
-                fields=fields_as_json(getattr(task, "fields", None)),
+                fields=fields_as_json(task.fields),
                 transcripts=[_transcript(each, decode) for each in self.trajectories[:MAX_DROPPED_ROLLOUTS]],
                 stack=_stack(drop),
                 cut=len(self.trajectories) > MAX_DROPPED_ROLLOUTS,
             )
         )
+
+
+def _task_of(assignment: Assignment) -> Task:
+    """An environment's `tasks` may hold objects of any kind, and may load each one only when it is asked for."""
+    try:
+        task: Any = assignment.task
+        return Task(getattr(task, "prompt", task), getattr(task, "answer", None), getattr(task, "fields", {}))
+    except Exception as error:
+        return Task(f"[reading the task raised {type(error).__name__}]")
 
 
 def _transcript(trajectory: Trajectory, decode: Decode) -> list[Passage]:

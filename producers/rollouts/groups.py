@@ -102,7 +102,7 @@ class GroupRunner:
         assignment = self.mixture.assign(group)
         env, task = assignment.env_name, assignment.index
         logger.warning("dropped group %d, %s task %d: %r", group, env, task, str(drop)[:500], exc_info=drop.__cause__)
-        record = await asyncio.to_thread(attempt.record, assignment.task, drop, self.template.decode)
+        record = await asyncio.to_thread(attempt.record, assignment, drop, self.template.decode)
         payload = await self.store.put(group_bucket(group, self.groups_per_step), [[np.frombuffer(record, np.uint8)]])
         reason, detail = recordable(drop)
         return GroupDropped(group=group, env=env, task=task, reason=reason, detail=detail, payload=payload)

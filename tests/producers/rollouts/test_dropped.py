@@ -52,6 +52,20 @@ async def test_a_transcript_ends_with_the_prompt_that_got_no_reply(engine, play,
     assert transcript[-1] == ("9=", None, False)
 
 
+async def test_a_task_of_another_kind_or_one_that_cannot_be_read_is_still_dropped(play, run_dir):
+    class Unreadable:
+        @property
+        def prompt(self):
+            raise OSError
+
+    async def rollout(task, chat):
+        raise ValueError
+
+    views = [dropped_view(PayloadFiles(run_dir), await play(rollout, task=task)) for task in ("text", Unreadable())]
+
+    assert [view["prompt"] for view in views] == ["text", "[reading the task raised OSError]"]
+
+
 async def test_a_drop_is_shown_without_its_payload(engine, play, run_dir):
     engine.default = 400
     drop, files = await play(lambda task, chat: chat.send(task.prompt)), PayloadFiles(run_dir)
