@@ -30,14 +30,13 @@ async def play(engine, streams, make_config, run_dir):
 
     The group has one rollout unless `size` says otherwise, so that the engine's script is played in order.
     """
-    store = PayloadStore(streams, run_dir)
 
     async def play(rollout, *overrides, size=1, layout=LAYOUT, vocab_size=12, teacher=None, task=None):
         config = make_config("sampling.max_tokens=8", *overrides)
         config = config.model_copy(update={"rollouts": config.rollouts.model_copy(update={"group_size": size})})
         model = ModelAnnounced(layout=layout, vocab_size=vocab_size, max_positions=None)
         mixture = Mixture({"env": SimpleNamespace(tasks=[task or Task("34")], rollout=rollout)}, {"env": 1}, seed=0)
-        engine.layout = layout
+        engine.layout, store = layout, PayloadStore(streams, run_dir)
         client = await stack.enter_async_context(GenerateClient(engine.url, layout, at_once))
         event = await GroupRunner(
             config.rollouts,
