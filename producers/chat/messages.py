@@ -11,6 +11,7 @@ from typing import Any
 from producers.envs.api import Message, Tool, ToolCall
 
 Normal = dict[str, Any]
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
@@ -19,6 +20,9 @@ def normal_message(message: Message) -> Normal:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise ValueError(f"a message must be an object with a role, not {message!r:.80}")
     normal = {key: value for key, value in message.items() if value is not None}
+    # Many templates leave out a message whose role they do not know, without a word.
+    if (role := normal["role"].strip().lower()) in _ROLES:
+        normal["role"] = role
     normal["content"] = _text(normal.get("content", ""), normal["role"])
     if normal["role"] != "assistant":
         return normal
