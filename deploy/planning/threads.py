@@ -33,8 +33,7 @@ def _engines_on(node: Node, config: RunConfig, placement: Placement) -> int:
     deployment = config.inference.deployment
     if not placement.mode.needs_engines and deployment.fits_one_machine:
         return len(deployment.slots) + config.teacher_replicas  # As in the recorded run.
-    listeners = [each.listener for each in placement.engines] + [each.listener for each in placement.teachers]
-    return sum(listener.node == node for listener in listeners)
+    return placement.engine_counts[node]
 
 
 def _ranks_on(node: Node, placement: Placement) -> int:

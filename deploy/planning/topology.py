@@ -1,6 +1,8 @@
 """Where each process of a run goes: its node, its ports and its GPUs."""
 
+from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 
 from router.endpoints import engine_name, http_url
 from schemas.config.deployment import EngineRole
@@ -104,3 +106,9 @@ class Placement:
     evaluator: Node | None = None
     """Where the evaluator of `rollbus eval` runs."""
     teachers: tuple[TeacherPlace, ...] = ()
+
+    @cached_property
+    def engine_counts(self) -> Counter[Node]:
+        """How many engines and replicas of the teacher each node has."""
+        listeners = [each.listener for each in self.engines] + [each.listener for each in self.teachers]
+        return Counter(listener.node for listener in listeners)
