@@ -72,6 +72,10 @@ class Ragged:
     def nbytes(self) -> int:
         return self.counts.nbytes + self.values.nbytes
 
+    def adds_up(self) -> bool:
+        """Whether `counts` share out exactly the `values`, which a column that was read need not do."""
+        return bool(self.counts.min(initial=0) >= 0 and self.offsets[-1] == len(self.values))
+
     def __len__(self) -> int:
         return len(self.counts)
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from schemas import columns
 from schemas.columns import Column, Columns, Rows
+from schemas.errors import PayloadError
 from schemas.events import GroupFinished
 from schemas.payload import Payload
 from schemas.routed_experts import MoeLayout
@@ -36,8 +37,10 @@ def encode_group(samples: Sequence[SampleArrays]) -> tuple[tuple[Column, ...], l
 
 
 def decode_columns(group: GroupFinished, first_extent: NDArray[np.uint8]) -> Columns:
-    """The columns of all of a group's samples, as views of `first_extent`."""
-    ends = accumulate(_array_sizes(group), initial=0)
+    """The columns of all of a group's samples, as views of `first_extent`. Raises `PayloadError` if they do not fill it."""
+    ends = list(accumulate(_array_sizes(group), initial=0))
+    if ends[-1] != len(first_extent):
+        raise PayloadError(f"the columns of group {group.group} need {ends[-1]} bytes, and have {len(first_extent)}")
     return columns.from_arrays(group.columns, (first_extent[start:end] for start, end in pairwise(ends)))
 
 

@@ -19,6 +19,9 @@ from schemas.errors import RoutingError
 MAX_ROUTE_BYTES = 1 << 30
 """The largest array of routes that is read: a million tokens at 128 layers and top-8."""
 
+_MAX_TOP_K = 256
+"""Filler routes take up to `num_experts * top_k` ids for each layer."""
+
 _NPY_HEADER = re.compile(
     rb"\x93NUMPY\x01\x00..\{'descr': '([^']*)', 'fortran_order': (False|True), "
     rb"'shape': \((\d{1,20}), (\d{1,20}), (\d{1,20})\), \} *\n",
@@ -47,6 +50,8 @@ class MoeLayout:
             raise RoutingError(f"moe_layers must be one or more of {self.num_layers} layers, ascending; got {layers}")
         if not 1 <= self.top_k <= self.num_experts <= 1 << 16:
             raise RoutingError(f"need 1 <= top_k <= num_experts <= 65536; got {self.top_k} and {self.num_experts}")
+        if self.top_k > _MAX_TOP_K:
+            raise RoutingError(f"a token may go through at most {_MAX_TOP_K} experts of a layer; got {self.top_k}")
 
     @property
     def dtype(self) -> np.dtype[Any]:

@@ -68,7 +68,7 @@ def check_values(group: GroupFinished, stored: Columns, vocab_size: int) -> Drop
     for name, rows in stored.items():
         if rows.dtype.kind == "f" and not np.isfinite(rows.values if isinstance(rows, Ragged) else rows).all():
             return Drop(group.group, "malformed", f"a value of the column {name} is not finite")
-        if isinstance(rows, Ragged) and (rows.counts.min() < 0 or rows.offsets[-1] != len(rows.values)):
+        if isinstance(rows, Ragged) and not rows.adds_up():
             return Drop(group.group, "malformed", f"the counts of the column {name} do not add up to its values")
     return None
 

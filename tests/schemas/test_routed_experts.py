@@ -218,7 +218,8 @@ def test_npy_files_of_anything_but_ids_are_refused(array):
 
 
 @pytest.mark.parametrize(
-    "fields", [(4, (), 8, 2), (4, (3, 1), 8, 2), (4, (4,), 8, 2), (4, (1,), 2, 3), (4, (1,), 2**17, 2)]
+    "fields",
+    [(4, (), 8, 2), (4, (3, 1), 8, 2), (4, (4,), 8, 2), (4, (1,), 2, 3), (4, (1,), 2**17, 2), (4, (1,), 2**16, 257)],
 )
 def test_an_impossible_layout_is_refused(fields):
     with pytest.raises(RoutingError):

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,7 +10,7 @@ from bus.payloads import Part, PayloadStore
 from schemas import columns
 from schemas.columns import Columns
 from schemas.group_payload import row_bytes
-from schemas.micro_batches import Index, PackedBatch
+from schemas.micro_batches import PackedBatch, decode_batches
 from schemas.payload import Payload
 from schemas.routed_experts import MoeLayout, filler_routes
 
@@ -31,8 +30,7 @@ class GatheredBatch:
 async def gather_batches(store: PayloadStore, payload: Payload) -> list[GatheredBatch]:
     extents = [np.empty(extent.size, np.uint8) for extent in payload.extents]
     await store.read_into([(payload.part(number), out) for number, out in enumerate(extents)])
-    index = msgspec.msgpack.decode(extents[0].data, type=Index)
-    stored = columns.from_arrays(index.columns, extents[1:])
+    index, stored = decode_batches(extents)
     batches, start, routes = [], 0, _Routes()
     for packed in index.batches:
         end = start + packed.length()
