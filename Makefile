@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # The tests start hundreds of processes. Without cached bytecode, each one that imports vLLM takes twice as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-runs test-second-device test-full-size test-models test-cluster test-vllm setup-gpu test-gpu rehearse-gpu chaos lint constraints check-gpu-set
+.PHONY: setup demo test test-runs test-second-device test-full-size test-models test-cluster test-vllm setup-gpu test-gpu rehearse-gpu chaos fuzz lint constraints check-gpu-set
 
 setup: $(VENV)/.installed
 	@scripts/install-nats-server $(BIN)
@@ -59,6 +59,10 @@ rehearse-gpu: setup .venv-vllm/.installed
 
 chaos: setup
 	$(BIN)/pytest -m chaos --capture=no tests/deploy/test_chaos.py
+
+FUZZ_SECONDS ?= 60
+fuzz: $(VENV)/.installed
+	$(BIN)/python -m tests.fuzz --seconds $(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
 .venv-vllm/.installed: tests/vllm/install tests/vllm/overrides.txt
 	tests/vllm/install $(PYTHON) .venv-vllm

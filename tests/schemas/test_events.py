@@ -6,6 +6,7 @@ from msgspec import msgpack, to_builtins
 from schemas.events import ModelAnnounced, SetAside, decode_event, encode_event, is_label, label_step, new_label
 from schemas.routed_experts import MoeLayout
 from tests.bus.histories import checkpoint, finished, random_history, trained, weights
+from tests.fuzz.samples import EVENT_TYPES, random_event
 
 MOE = ModelAnnounced(layout=MoeLayout(3, (1, 2), 8, 2), vocab_size=16, max_positions=64)
 EVENTS = [MOE, *random_history(0).events]
@@ -21,6 +22,18 @@ def with_payload(**fields):
 
 def test_events_come_back_as_they_were_sent():
     assert [decode_event(event.subject, encode_event(event)) for event in EVENTS] == EVENTS
+
+
+@pytest.mark.parametrize("kind", EVENT_TYPES, ids=lambda kind: kind.__name__)
+def test_any_values_of_an_events_fields_come_back_and_no_part_of_it_passes_for_an_event(kind):
+    rng = random.Random(0)
+    for _ in range(50):
+        event = random_event(kind, rng)
+        data = encode_event(event)
+
+        assert decode_event(event.subject, data) == event
+        cut = decode_event(event.subject, data[: (size := rng.randrange(len(data)))])
+        assert (type(cut), cut.size) == (SetAside, size)
 
 
 def test_a_field_from_a_later_version_is_ignored():
