@@ -10,7 +10,7 @@ from schemas.config.loading import load_config, parse_config
 from schemas.config.run import RunConfig
 from schemas.errors import ConfigError
 from schemas.events import RunConfigured, StepTrained
-from schemas.runtime.files import write_atomically
+from schemas.runtime.files import write_durably
 from schemas.runtime.run_dir import RunDir
 
 ConfigSource = Path | RunConfigured
@@ -65,7 +65,7 @@ def keep_outgoing_config(run_dir: RunDir, incoming: RunConfig, recording: Record
             return
         step = recording.checkpoint_step()
         if step and _first_step_is_unconfigured(recording) and not run_dir.config_until(step).exists():
-            write_atomically(run_dir.config_until(step), run_dir.config.read_bytes())
+            write_durably(run_dir.config_until(step), run_dir.config.read_bytes())
 
 
 def _first_step_is_unconfigured(recording: Recording) -> bool:

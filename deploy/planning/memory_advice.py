@@ -26,7 +26,9 @@ def memory_advice(config: RunConfig, role: str) -> str:
 def _trainer_advice(config: RunConfig) -> str:
     trainer = config.trainer
     activations = "" if trainer.activation_checkpointing else "set trainer.activation_checkpointing = true, or "
-    adapters = "" if trainer.lora else ", or train adapters with [trainer.lora]"
+    adapters = (
+        "" if trainer.lora else ", or train adapters with [trainer.lora] (in a new --out, once a step has been trained)"
+    )
     offload = "" if trainer.offload_optimizer or trainer.lora else ", set trainer.offload_optimizer = true"
     replicas = f", lower trainer.replicas (now {trainer.replicas})" if trainer.replicas > 1 else ""
     return (

@@ -17,7 +17,7 @@ from deploy.startup.packages import EnginePythonError, require_packages
 from deploy.startup.parallel_sizes import check_parallel_sizes
 from deploy.startup.preflight import check_contents, check_inputs, check_programs
 from deploy.startup.prepare import LauncherLock, adopt_unless_finished
-from deploy.startup.resume import Identity
+from deploy.startup.rollback import Files, leave_for_job, read_settings_files, restore
 from deploy.startup.snapshots import with_snapshots
 from deploy.supervision.failures import explaining_os_errors
 from schemas.config.run import RunConfig
@@ -45,12 +45,13 @@ def submit(config: RunConfig, run_dir: RunDir, mode: RunMode, options: Options, 
         if not dry_run and (job := queued_job(path)):
             raise RunError(f"job {job} is already in the queue for {run_dir.path}")
         _check_packages(config, mode, dry_run=dry_run)
-        identity: Identity = {}
+        identity = None
         if not dry_run:
             _warn_of_missing_programs(config, mode)
             config = with_snapshots(config, run_dir, mode)
             identity = check_contents(config, run_dir, mode, mixture, reaches_servers=False)
         settings, estimate = _estimate(config, mode, options)
+        before = read_settings_files(run_dir)
         # Locking a new directory too shows a file system without locks now, and not after the wait in the queue.
         if not adopt_unless_finished(config, run_dir, mode, identity, None if dry_run else lock):
             return
@@ -65,10 +66,23 @@ def submit(config: RunConfig, run_dir: RunDir, mode: RunMode, options: Options, 
         say(line)
     say(f"wrote {path}")
     if not dry_run:
-        job = slurm("sbatch", "--parsable", str(path)).strip().partition(";")[0]
-        run_dir.job_log.open("a").close()
+        with explaining_os_errors():
+            job = _queue(run_dir, before)
         say(f"the job prints its URL and its progress to {run_dir.job_log}; `rollbus status` shows both too")
         say(job)
+
+
+def _queue(run_dir: RunDir, before: Files) -> str:
+    """Submit the job's script, and return the job's id. If sbatch refuses it, the settings go back to `before`."""
+    leave_for_job(run_dir, before)
+    try:
+        job = slurm("sbatch", "--parsable", str(run_dir.job_script)).strip().partition(";")[0]
+    except RunError:
+        run_dir.before_submit.unlink()
+        restore(run_dir, before)
+        raise
+    run_dir.job_log.open("a").close()
+    return job
 
 
 def _check_packages(config: RunConfig, mode: RunMode, *, dry_run: bool) -> None:

@@ -6,6 +6,7 @@ from bus.recording.evaluations import read_summaries
 from deploy.console.display import say
 from deploy.console.evaluation import evaluation_table, unjudged_lines, unscored_environments
 from deploy.console.lines import closing_lines, duration
+from deploy.console.trained_steps import saved_lines
 from deploy.startup.resume import release_bus
 from schemas.config.bus import BusConfig
 from schemas.errors import EXIT_FAILED
@@ -18,6 +19,9 @@ def close_run(bus: BusConfig, run_dir: RunDir, mode: RunMode, stopped_by: signal
     """Tell the user how the run ended, and return the exit code. `stopped_by` is None for a run that has finished."""
     if stopped_by is not None:
         say(f"stopped by {stopped_by.name}")
+        if mode.generates:
+            for line in saved_lines(run_dir):
+                say(line)
         return 128 + stopped_by if mode.name != "serve" else 0  # A signal is the normal end of serving.
     if mode.only_evaluates:
         return _close_evaluation(run_dir, seconds)

@@ -9,11 +9,12 @@ from deploy.console.display import say
 from deploy.planning.nats_server import find_nats_server
 from deploy.planning.place import starts_engines
 from deploy.planning.programs import find_program
+from deploy.startup.identity import Identity, identify
 from deploy.startup.kernels import check_kernels
 from deploy.startup.model_files import check_model, check_model_suits_run
 from deploy.startup.packages import require_packages
 from deploy.startup.parallel_sizes import check_parallel_sizes
-from deploy.startup.resume import Identity, check_identity, check_same_model, identify
+from deploy.startup.resume import check_identity, check_same_model
 from deploy.startup.snapshots import with_snapshots
 from deploy.startup.teacher import check_teacher
 from deploy.startup.tool_use import check_tool_use
@@ -68,7 +69,7 @@ def check_inputs(config: RunConfig, run_dir: RunDir, mode: RunMode) -> Mixture |
 
 def check_contents(
     config: RunConfig, run_dir: RunDir, mode: RunMode, mixture: Mixture | None, *, reaches_servers: bool = True
-) -> Identity:
+) -> Identity | None:
     """Check the model and the teacher, and that a run in the directory has the same, and the same tasks.
 
     `config` comes from `with_snapshots`. A cluster's login node may not be one that `reaches_servers`.
@@ -79,18 +80,17 @@ def check_contents(
     if not mode.needs_engines:
         check_same_model(run_dir, fingerprint)
     if mixture is None:
-        return {}
+        return None
     check_tool_use(config, mixture)
     if mode.only_evaluates:
-        return {}
-    identity = identify(config, mixture, fingerprint)
-    if mode.generates:
-        identity |= check_teacher(config, run_dir, reaches_servers=reaches_servers)
+        return None
+    teacher = check_teacher(config, run_dir, reaches_servers=reaches_servers) if mode.generates else {}
+    identity = identify(config, mixture, fingerprint, teacher)
     check_identity(run_dir, identity)
     return identity
 
 
-def preflight(config: RunConfig, run_dir: RunDir, mode: RunMode) -> tuple[RunConfig, Identity]:
+def preflight(config: RunConfig, run_dir: RunDir, mode: RunMode) -> tuple[RunConfig, Identity | None]:
     """Make every check, on a machine of the run. Raises a `RollbusError`.
 
     Returns the config with its models' snapshots, and the run's identity.

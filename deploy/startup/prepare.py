@@ -1,14 +1,16 @@
 """The start-up sequence that every launcher goes through before its first process."""
 
-from contextlib import ExitStack
+import os
+from contextlib import ExitStack, suppress
 from typing import Self
 
 from deploy.console.display import say
 from deploy.console.lines import finished_already
 from deploy.startup.disk_estimate import disk_estimate
 from deploy.startup.final_weights import final_weights, set_aside
+from deploy.startup.identity import Identity
 from deploy.startup.preflight import preflight
-from deploy.startup.resume import Identity, adopt, release_bus
+from deploy.startup.resume import adopt, release_bus
 from deploy.startup.sampling_notes import sampling_notes
 from deploy.startup.truncation import truncation_warning
 from schemas.config.run import RunConfig
@@ -21,22 +23,36 @@ class LauncherLock:
 
     A directory that has been used is locked at once, so that a second launcher is refused for that, and not for the
     first one's busy ports. A new directory is locked only by `take`, so that a refused config leaves no directory.
+    A launcher that never gets to `take` leaves even the lock's file as it found it.
     """
 
     def __init__(self, run_dir: RunDir) -> None:
         self.is_held = False
         self._run_dir = run_dir
+        self._file = run_dir.lock("launcher")
         self._stack = ExitStack()
+        self._found: tuple[bytes, os.stat_result] | None = None
+        """The lock's file as the last launcher left it, until `take`."""
 
     def __enter__(self) -> Self:
         if self._run_dir.live.exists():
+            found = None
+            with suppress(FileNotFoundError):
+                found = self._file.read_bytes(), self._file.stat()
             self.take()
+            self._found = found
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self._found:
+            note, stat = self._found
+            with suppress(OSError):
+                self._file.write_bytes(note)
+                os.utime(self._file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
         self._stack.close()
 
     def take(self) -> None:
+        self._found = None
         if not self.is_held:
             self._stack.enter_context(self._run_dir.exclusive("launcher"))
             self.is_held = True
@@ -61,7 +77,7 @@ def prepare_run(
 
 
 def adopt_unless_finished(
-    config: RunConfig, run_dir: RunDir, mode: RunMode, identity: Identity, lock: LauncherLock | None = None
+    config: RunConfig, run_dir: RunDir, mode: RunMode, identity: Identity | None, lock: LauncherLock | None = None
 ) -> bool:
     """Take `lock` and write the config to the directory. If the run has finished already, say so and return False.
 

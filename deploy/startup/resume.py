@@ -1,78 +1,77 @@
-"""Checking that a run directory can be resumed with a config, and that it has steps left to train."""
+"""Checking that a run directory can be resumed with a config, and writing that config to it."""
 
 import asyncio
-import json
 from contextlib import suppress
-
-from xxhash import xxh3_64_hexdigest
+from dataclasses import replace
 
 from bus.connection import connect
 from bus.recording.config_history import keep_outgoing_config
 from bus.recording.reader import Recording
 from bus.streams import delete_streams
-from producers.envs.mixture import Mixture
-from producers.envs.tasks import stored_prompt
+from deploy.console.display import say
+from deploy.startup.changes import Change, Kind, find_changes
+from deploy.startup.earlier_shape import earlier_shape
+from deploy.startup.identity import Identity, describe_model, read_identity, stored_settings, write_identity
 from schemas.config.bus import BusConfig
 from schemas.config.loading import dump_config
-from schemas.config.rollouts import EnvConfig, SamplingConfig
 from schemas.config.run import RunConfig
 from schemas.errors import BusError, RunError
-from schemas.runtime.files import sync, write_atomically
+from schemas.events import label_step
+from schemas.runtime.files import write_durably
 from schemas.runtime.run_dir import RunDir
 
-Identity = dict[str, str]
-"""The settings that a resumed run must keep: they decide each group's task, and the policy behind its logprobs.
 
-It holds contents and no paths, so inputs may move. It is kept apart from `config.toml`, which users edit.
-"""
+class ResumeRefused(RunError):
+    def __init__(self, run_dir: RunDir, changes: list[Change]) -> None:
+        listed = "; and another ".join(map(str, changes))
+        super().__init__(f"cannot resume {run_dir.path} with another {listed}. Change it back, or choose another --out")
+        self.changes = changes
 
-_TASKS_SAMPLED = 1000
 
-
-def identify(config: RunConfig, mixture: Mixture, model_fingerprint: str) -> Identity:
-    total = sum(env.weight for env in config.env.values())
-    return {
-        "model.name": f"the weights {model_fingerprint}",
-        "seed": str(config.seed),
-        "inference.return_routed_experts": str(config.with_routes).lower(),
-        "sampling.temperature": str(config.sampling.temperature),
-        **_truncation(config.sampling),
-        **{
-            f"env.{name}": f"{_describe_tasks(mixture, name, settings)} with a share of {settings.weight / total:.4g}"
-            for name, settings in config.env.items()
-        },
-    }
+def changes_since_start(run_dir: RunDir, identity: Identity) -> list[Change]:
+    """Compare `identity` with that of the run in `run_dir`, as far as that run's files tell it."""
+    if not run_dir.recording.exists():
+        return []
+    stored = read_identity(run_dir)
+    if not stored.settings:
+        say(f"warning: {run_dir.identity} is missing, so the model, the seed and the tasks are taken to be the run's")
+        stored = Identity({key: value for key, value in identity.settings.items() if not key.startswith("trainer.")})
+    if "trainer.lora" not in stored.settings:
+        stored = replace(stored, settings=stored.settings | earlier_shape(run_dir))
+    return find_changes(stored, identity)
 
 
 def check_identity(run_dir: RunDir, identity: Identity) -> None:
-    if not (run_dir.recording.exists() and run_dir.identity.exists()):
-        return
-    started = json.loads(run_dir.identity.read_bytes())
-    for key in started | identity:
-        if started.get(key) != identity.get(key):
-            raise RunError(
-                f"cannot resume {run_dir.path} with another {key}: the run has {started.get(key, 'none')}, "
-                f"and this config {identity.get(key, 'none')}. Change it back, or choose another --out"
-            )
+    """Raise `ResumeRefused` if the run cannot go on with `identity`."""
+    changes = changes_since_start(run_dir, identity)
+    refused = [
+        change
+        for change in changes
+        if change.kind is Kind.RECORDING or (change.kind is Kind.CHECKPOINT and _has_trained_weights(run_dir))
+    ]
+    if refused:
+        raise ResumeRefused(run_dir, refused)
+    for change in changes:
+        if change.kind is Kind.EVALUATION:
+            say(f"warning: later evaluations cannot be compared with the earlier ones, because of another {change}")
 
 
 def check_same_model(run_dir: RunDir, model_fingerprint: str) -> None:
     """Check that a replay has the recorded model. Its tasks and its temperature need not match."""
-    if run_dir.identity.exists():
-        check_identity(
-            run_dir, json.loads(run_dir.identity.read_bytes()) | {"model.name": f"the weights {model_fingerprint}"}
-        )
+    was, now = stored_settings(run_dir).get("model.name"), describe_model(model_fingerprint)
+    if was and was != now and run_dir.recording.exists():
+        raise ResumeRefused(run_dir, [Change("model.name", was, now)])
 
 
-def adopt(run_dir: RunDir, config: RunConfig, identity: Identity) -> None:
-    """Create the directory if needed, and write `config` and `identity` to it. An empty identity keeps the stored one."""
+def adopt(run_dir: RunDir, config: RunConfig, identity: Identity | None) -> None:
+    """Create the directory if needed, and write `config` and `identity` to it. Without one, the stored identity stays."""
     run_dir.create()
+    run_dir.before_submit.unlink(missing_ok=True)  # A job that never started has left it.
     if run_dir.recording.exists() and run_dir.config.exists():
         keep_outgoing_config(run_dir, config, Recording(run_dir))
-    write_atomically(run_dir.config, dump_config(config).encode())
-    if identity:
-        write_atomically(run_dir.identity, json.dumps(identity, indent=2).encode())
-        sync(run_dir.config, run_dir.identity)
+    if identity:  # First, because without it the outgoing config stands for part of an earlier release's identity.
+        write_identity(run_dir, identity)
+    write_durably(run_dir.config, dump_config(config).encode())
 
 
 def release_bus(bus: BusConfig, run_dir: RunDir) -> None:
@@ -90,19 +89,7 @@ def release_bus(bus: BusConfig, run_dir: RunDir) -> None:
             asyncio.run(delete())
 
 
-def _truncation(sampling: SamplingConfig) -> Identity:
-    """The settings that truncate sampling. Those that are off are left out, as in runs from before they existed."""
-    identity = {}
-    if sampling.top_p < 1:
-        identity["sampling.top_p"] = str(sampling.top_p)
-    if sampling.truncates:
-        identity["sampling.top_k"] = str(sampling.effective_top_k)
-    return identity
-
-
-def _describe_tasks(mixture: Mixture, name: str, settings: EnvConfig) -> str:
-    indices = mixture.indices[name]
-    count = len(indices)
-    tasks = [mixture.envs[name].tasks[index] for index in indices[:: count // _TASKS_SAMPLED + 1]]
-    prompts = [stored_prompt(task, settings) if settings.type == "prompts" else task.prompt for task in tasks]
-    return f"{count} tasks ({xxh3_64_hexdigest(json.dumps(prompts, sort_keys=True, default=str).encode())})"
+def _has_trained_weights(run_dir: RunDir) -> bool:
+    """Until it has, a run may still turn to LoRA, as one does whose first step ran out of memory."""
+    recording = Recording(run_dir)
+    return recording.checkpoint_step() > 0 or any(map(label_step, recording.labels()))

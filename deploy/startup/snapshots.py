@@ -4,10 +4,10 @@ The snapshot's directory goes into the run's `config.toml`. Every process reads 
 calls the hub, and a newer commit on the hub cannot reach a run that has begun.
 """
 
-import json
 from contextlib import suppress
 from pathlib import Path
 
+from deploy.startup.identity import stored_settings
 from deploy.startup.model_files import fingerprint_weights, has_every_file
 from schemas.config.loading import load_config
 from schemas.config.model import ModelConfig
@@ -75,8 +75,7 @@ def _inherit(model: ModelConfig, run_dir: RunDir) -> ModelConfig:
 
 def _started_with(run_dir: RunDir, key: str) -> str | None:
     """The fingerprint of a model in the run's identity, if it has one."""
-    identity: dict[str, str] = json.loads(run_dir.identity.read_bytes()) if run_dir.identity.exists() else {}
-    return identity.get(key, "").rpartition(" ")[2] or None
+    return stored_settings(run_dir).get(key, "").rpartition(" ")[2] or None
 
 
 def _fingerprint(snapshot: Path) -> str | None:

@@ -1,9 +1,7 @@
 """Checking a run's teacher before anything is started."""
 
-import json
-
+from deploy.startup.identity import Settings, stored_settings
 from deploy.startup.model_files import check_model, check_model_suits_run
-from deploy.startup.resume import Identity
 from producers.vllm.arguments import users_arguments
 from router.teacher_server import inspect_server
 from schemas.config.model import ModelConfig
@@ -18,7 +16,7 @@ from schemas.runtime.run_dir import RunDir
 _KEY = "teacher"
 
 
-def check_teacher(config: RunConfig, run_dir: RunDir, *, reaches_servers: bool) -> Identity:
+def check_teacher(config: RunConfig, run_dir: RunDir, *, reaches_servers: bool) -> Settings:
     """Check that the teacher can score the student's samples, and return its part of the run's identity.
 
     Groups that were scored before a stop are trained after it, so a resume must keep the teacher. Unless this machine
@@ -29,8 +27,7 @@ def check_teacher(config: RunConfig, run_dir: RunDir, *, reaches_servers: bool) 
     if teacher.name:
         return {_KEY: f"the weights {_check_named(config)}"}
     if not reaches_servers:
-        stored = json.loads(run_dir.identity.read_bytes()) if run_dir.identity.exists() else {}
-        return {_KEY: stored.get(_KEY, "a server")}
+        return {_KEY: stored_settings(run_dir).get(_KEY, "a server")}
     served = inspect_server(teacher, load_tokenizer(config.model).backend_tokenizer)
     check_context_length(context_length(config.model, config.inference.max_model_len), served.max_model_len)
     return {_KEY: f"the served model {served.name}"}

@@ -59,12 +59,17 @@ def cleanup_after_exit(run_dir: RunDir, *, node: str, parent: Path, leftovers: S
 
 def wait_for_earlier_processes(run_dir: RunDir, *, node: str) -> None:
     """Wait until the processes of a killed launcher have gone, and with them their ports and locks."""
-    _lock(run_dir, node).close()
+    if _lock_file(run_dir, node).exists():
+        _lock(run_dir, node).close()
+
+
+def _lock_file(run_dir: RunDir, node: str) -> Path:
+    # The name stays as released, so that a launcher also waits for the processes of an earlier version.
+    return run_dir.lock(f"janitor-{node}")
 
 
 def _lock(run_dir: RunDir, node: str) -> IO[str]:
-    # The name stays as released, so that a launcher also waits for the processes of an earlier version.
-    path = run_dir.lock(f"janitor-{node}")
+    path = _lock_file(run_dir, node)
     lock = path.open("a")
     deadline = time.monotonic() + _TIMEOUT_S
     while time.monotonic() < deadline:

@@ -1,10 +1,11 @@
 """Writing files so that a crash leaves the old one or the new one."""
 
+import errno
 import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from schemas.errors import RunError
@@ -21,6 +22,23 @@ def write_atomically(path: Path, *parts: bytes | memoryview) -> None:
     except OSError:
         draft.unlink(missing_ok=True)
         raise
+
+
+def write_durably(path: Path, data: bytes) -> None:
+    """Replace `path`, so that even a power cut leaves the old file or the whole new one. The same file is left alone."""
+    with suppress(FileNotFoundError):
+        if path.read_bytes() == data:
+            sync(path, path.parent)
+            return
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        draft.write_bytes(data)
+        sync(draft)
+        draft.replace(path)
+    except OSError:
+        draft.unlink(missing_ok=True)
+        raise
+    sync(path.parent)
 
 
 def move_into_place(draft: Path, final: Path) -> None:
@@ -61,6 +79,13 @@ def sync(*paths: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def write_failure(error: BaseException, path: Path | None = None) -> RunError | None:
+    """Return a one-line error if `error` says that a disk is full or read-only. `path` is what was being written."""
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
+        return RunError(f"cannot write to {path or error.filename or 'a file'}: {error.strerror}")
+    return None
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from click.testing import CliRunner
 from bus.recording.reader import Recording
 from deploy.cli.main import main
 from schemas.config.run import demo_config_path
+from schemas.runtime.files import write_atomically
 from schemas.runtime.run_dir import RunDir
 from tests.waiting import wait_until
 
@@ -41,6 +42,16 @@ def read_metrics(out):
     return [json.loads(line) for line in lines if line.endswith("\n")]
 
 
+def write_metrics(out, steps):
+    """Leave `metrics.jsonl` as a trainer would after this many steps."""
+    write_atomically(out / "metrics.jsonl", *(b'{"step": %d}\n' % step for step in range(1, steps + 1)))
+
+
+def files_under(directory):
+    """Every file's contents and modification time, and every directory."""
+    return {path: path.is_file() and (path.read_bytes(), path.stat().st_mtime_ns) for path in directory.rglob("*")}
+
+
 def rollbus(*arguments, code=0):
     """The output of a command that starts nothing."""
     result = CliRunner().invoke(main, list(map(str, arguments)))
@@ -62,7 +73,7 @@ def recorded(run, kind):
 
 
 class Launch:
-    def __init__(self, out, *overrides, command=TWO_ENGINE_DEMO, faults=None, stdout=None, stand_ins=False):
+    def __init__(self, out, *overrides, command=TWO_ENGINE_DEMO, faults=None, stdout=None, stand_ins=False, under=()):
         self.out = out
         self.tmp = out.with_name(f"{out.name} tmp")
         self.tmp.mkdir(exist_ok=True)
@@ -74,7 +85,7 @@ class Launch:
         torch_cache = {"TORCHINDUCTOR_CACHE_DIR": str(out.with_name("torch-cache"))}
         with self._output.open("w") as output:
             self.process = subprocess.Popen(
-                [sys.executable, *program, *command, "--out", out, *(f"--set={each}" for each in overrides)],
+                [*under, sys.executable, *program, *command, "--out", out, *(f"--set={each}" for each in overrides)],
                 stdout=stdout or output,
                 stderr=output,
                 env=torch_cache | os.environ | {"TMPDIR": str(self.tmp), "TERM": "xterm"},

@@ -145,7 +145,7 @@ def test_submit_only_warns_if_the_jobs_setup_may_bring_the_package(python, tmp_p
     monkeypatch.setattr("deploy.slurm.submit.slurm", lambda *_: "7")
     monkeypatch.setattr("deploy.slurm.submit.queued_job", lambda path: None)
     monkeypatch.setattr("deploy.slurm.submit.with_snapshots", lambda config, *_: config)
-    monkeypatch.setattr("deploy.slurm.submit.check_contents", lambda *_, **__: {})
+    monkeypatch.setattr("deploy.slurm.submit.check_contents", lambda *_, **__: None)
 
     result = invoke(tmp_path, "submit", python, 'slurm.setup=["module load nixl"]')
 

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -32,6 +33,13 @@ def cut_after(path: Path, step: int) -> None:
     with writing(path), path.open("r+b") as file:
         ends = (end for end, line in _lines_backwards(file) if 0 < _step_of(line) <= step)
         file.truncate(next(ends, 0))
+
+
+def last_step(path: Path) -> int:
+    """The step of the last whole line, or 0."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        return next(filter(None, (_step_of(line) for _, line in _lines_backwards(file))), 0)
+    return 0
 
 
 def _lines_backwards(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
