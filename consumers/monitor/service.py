@@ -16,7 +16,7 @@ from consumers.monitor.feed import Feed, Point
 from consumers.monitor.run_warnings import RunWarnings
 from consumers.monitor.sinks import Sink
 from schemas.config.run import RunConfig
-from schemas.events import DamageFound, Evaluated, PauseSet, StepTrained
+from schemas.events import DamageFound, EnginesReported, Evaluated, PauseSet, StepTrained
 from schemas.runtime.live import EngineProgress, Progress, write_progress
 from schemas.runtime.run_dir import RunDir
 
@@ -63,6 +63,7 @@ async def monitor(service: Service[Ledger], _: RunConfig) -> None:
 
     last_truncation = _truncation(service.ledger.trained)
     warnings = RunWarnings()
+    have_served = {engine.name for engine in service.ledger.engines if engine.label}
 
     def track_steps(entry: Entry) -> None:
         nonlocal last_truncation
@@ -72,10 +73,12 @@ async def monitor(service: Service[Ledger], _: RunConfig) -> None:
             recent.append(entry)
         elif isinstance(entry.event, PauseSet):
             recent.clear()
+        elif isinstance(entry.event, EnginesReported):
+            have_served.update(engine.name for engine in entry.event.engines if engine.label)
 
     def write() -> None:
         with suppress(OSError):
-            progress = _summarise(service, recent, last_truncation)
+            progress = _summarise(service, recent, last_truncation, have_served)
             write_progress(service.run_dir, replace(progress, warnings=warnings.lines()))
 
     service.observers.append(track_steps)
@@ -98,7 +101,9 @@ def _truncation(trained: StepTrained | None) -> tuple[int, float] | None:
     return None
 
 
-def _summarise(service: Service[Ledger], recent: deque[Entry], last_truncation: tuple[int, float] | None) -> Progress:
+def _summarise(
+    service: Service[Ledger], recent: deque[Entry], last_truncation: tuple[int, float] | None, have_served: set[str]
+) -> Progress:
     """Summarise the run's progress. `recent` has the entries of the latest trained steps."""
     ledger, max_steps = service.ledger, service.mode.last_step
     step = ledger.trained.step if ledger.trained else 0
@@ -116,7 +121,10 @@ def _summarise(service: Service[Ledger], recent: deque[Entry], last_truncation: 
         opened=ledger.opened,
         pending=ledger.pending,
         dropped=dict(ledger.dropped),
-        engines=[EngineProgress(engine.name, engine.label, engine.problem) for engine in ledger.engines],
+        engines=[
+            EngineProgress(engine.name, engine.label, engine.problem, engine.name not in have_served)
+            for engine in ledger.engines
+        ],
         paused=ledger.paused,
         straggler_share=idle_s / seconds if seconds >= _LONG_ENOUGH_TO_JUDGE_S else 0,
         ended_because=ledger.ends_run,

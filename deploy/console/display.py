@@ -3,8 +3,9 @@
 import os
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Protocol
 
 from rich.console import Console, Group, RenderableType
@@ -33,8 +34,8 @@ class Display(Protocol):
     def say(self, line: str) -> None:
         """Print a line that stays on the screen."""
 
-    def show(self, progress: Progress | None, waits: list[str]) -> None:
-        """Show the run's present state."""
+    def show(self, progress: Progress | None, read_waits: Callable[[], list[str]]) -> None:
+        """Show the run's present state. `read_waits` reads a file for each process, so call it only to show them."""
 
 
 @contextmanager
@@ -51,8 +52,19 @@ def say(line: str) -> None:
     """Print a line, with its control characters spelt out."""
     try:
         print(printable(line), flush=True)
-    except BrokenPipeError:  # A run outlives the `head` that it was piped into.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError:  # A run outlives its terminal, the `head` that it was piped into, and a full disk under its output.
+        _discard_output()
+
+
+def _discard_output() -> None:
+    """Drop what could not be written. Python would try it again as it exits, and then change the exit code."""
+    output = sys.stdout.fileno()
+    real = os.dup(output)
+    with Path(os.devnull).open("w") as nowhere:
+        os.dup2(nowhere.fileno(), output)
+    sys.stdout.flush()
+    os.dup2(real, output)
+    os.close(real)
 
 
 class Panel:
@@ -62,14 +74,15 @@ class Panel:
         self._live = live
 
     def say(self, line: str) -> None:
-        self._live.console.print(Text(printable(line)), soft_wrap=True)
+        with suppress(OSError):  # After SIGHUP there is no terminal.
+            self._live.console.print(Text(printable(line)), soft_wrap=True)
 
-    def show(self, progress: Progress | None, waits: list[str]) -> None:
+    def show(self, progress: Progress | None, read_waits: Callable[[], list[str]]) -> None:
         rows: list[RenderableType] = []
         if progress:
             rows += [ProgressBar(progress.max_steps, progress.step, width=60), Text("")]
             rows += [_row(step_line(progress), "bold"), *map(_row, detail_lines(progress))]
-        self._live.update(Group(*rows, *(_row(wait, "dim") for wait in waits)), refresh=True)
+        self._live.update(Group(*rows, *(_row(wait, "dim") for wait in read_waits())), refresh=True)
 
 
 def _row(line: str, style: str = "") -> Text:
@@ -91,7 +104,7 @@ class PlainLines:
     def say(self, line: str) -> None:
         say(line)
 
-    def show(self, progress: Progress | None, waits: list[str]) -> None:
+    def show(self, progress: Progress | None, read_waits: Callable[[], list[str]]) -> None:
         now = time.monotonic()
         if progress and progress.step < progress.max_steps:  # The closing lines have the last step.
             self._show_news(progress, now)
@@ -102,7 +115,7 @@ class PlainLines:
         elif now - self._stalled_since >= self._patience_s:
             if progress and progress.paused:
                 say(step_line(progress))
-            elif waits:
+            elif waits := read_waits():
                 say("; ".join([*waits, *engine_lines(progress)] if progress else waits))
             self._patience_s += min(self._patience_s, _LONGEST_SILENCE_S)
 

@@ -86,7 +86,12 @@ def _percent(share: float) -> str:
 def engine_lines(progress: Progress) -> Iterator[str]:
     by_state: dict[str, list[str]] = {}
     for engine in progress.engines:
-        state = f"out of rotation: {engine.problem}" if engine.problem else f"serving {engine.label or 'nothing'}"
+        if not engine.problem:
+            state = f"serving {engine.label or 'nothing'}"
+        elif engine.is_starting:
+            state = f"not serving yet: {engine.problem}"
+        else:
+            state = f"out of rotation: {engine.problem}"
         by_state.setdefault(state, []).append(engine.name)
     for state, names in by_state.items():
         yield f"{', '.join(names)}: {state}"

@@ -14,6 +14,7 @@ from schemas.runtime.live import read_progress
 from schemas.runtime.run_dir import RunDir
 
 REFRESH_S = 0.5
+_WAITS_REFRESH_S = 3
 
 
 class RunView:
@@ -27,6 +28,8 @@ class RunView:
         self._warned: set[str] = set()
         self._left_over = read_progress(run_dir)
         """From the run's last launch, whose warnings are old news."""
+        self._waits: list[str] = []
+        self._read_waits_at = 0.0
 
     async def refresh(self, starting: Mapping[str, str]) -> None:
         """Update the display. `starting` maps each process that is not healthy yet to the reason."""
@@ -52,4 +55,10 @@ class RunView:
                 if line not in self._warned:
                     self._warned.add(line)
                     self._display.say(line)
-            self._display.show(progress, waits + waiting_lines(read_waiting(self._run_dir)))
+            self._display.show(progress, lambda: waits + self._services_waits())
+
+    def _services_waits(self) -> list[str]:
+        if time.monotonic() >= self._read_waits_at:
+            self._waits = waiting_lines(read_waiting(self._run_dir))
+            self._read_waits_at = time.monotonic() + _WAITS_REFRESH_S
+        return self._waits

@@ -46,13 +46,17 @@ def read_status(run_dir: RunDir) -> Status:
         url=(addresses.url or None) if addresses else None,
         progress=read_progress(run_dir),
         processes=processes,
-        waiting=read_waiting(run_dir),
+        waiting=_waits(beating),
         teachers=addresses.teachers if addresses else [],
     )
 
 
 def read_waiting(run_dir: RunDir) -> dict[str, str]:
-    return {name: beat.waiting_for for name, beat in _beating(run_dir).items() if beat.waiting_for}
+    return _waits(_beating(run_dir))
+
+
+def _waits(beating: dict[str, HeartbeatRecord]) -> dict[str, str]:
+    return {name: beat.waiting_for for name, beat in beating.items() if beat.waiting_for}
 
 
 def _beating(run_dir: RunDir) -> dict[str, HeartbeatRecord]:

@@ -55,6 +55,8 @@ class EngineProgress(msgspec.Struct, frozen=True):
     label: str | None
     """The weights that it serves, or None while it serves nothing."""
     problem: str | None = None
+    is_starting: bool = False
+    """Whether it has not served yet, so that a `problem` need be no fault."""
 
 
 class Progress(msgspec.Struct, frozen=True, kw_only=True):
@@ -132,7 +134,8 @@ def write_heartbeat(run_dir: RunDir, name: str, heartbeat: HeartbeatRecord) -> N
 
 
 def clear_heartbeat(run_dir: RunDir, name: str) -> None:
-    run_dir.heartbeat(name).unlink(missing_ok=True)
+    with suppress(OSError):  # A disk that has turned read-only must not keep anything from stopping.
+        run_dir.heartbeat(name).unlink()
 
 
 def read_heartbeats(run_dir: RunDir) -> dict[str, tuple[HeartbeatRecord, float]]:

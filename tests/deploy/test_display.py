@@ -14,7 +14,7 @@ def show(monkeypatch, capsys):
         nonlocal now
         for _ in range(seconds):
             now += 1
-            lines.show(Progress(max_steps=5, **progress), ["trainer: waiting for the evaluator"])
+            lines.show(Progress(max_steps=5, **progress), lambda: ["trainer: waiting for the evaluator"])
         return capsys.readouterr().out.splitlines()
 
     return show

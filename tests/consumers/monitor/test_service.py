@@ -6,7 +6,8 @@ import pytest
 from bus.ledger import Ledger
 from bus.log import Entry
 from consumers.monitor.service import _summarise, monitor
-from schemas.events import DamageFound, PauseSet
+from deploy.console.lines import engine_lines
+from schemas.events import DamageFound, EnginesReported, EngineState, PauseSet
 from schemas.runtime.live import read_progress
 from schemas.runtime.mode import RunMode
 from schemas.runtime.tasks import background
@@ -52,10 +53,25 @@ async def test_damage_skipped_updates_and_empty_steps_become_warnings(joined, ru
     assert empty.startswith("step 3 had no token")
 
 
+async def test_an_engine_is_out_of_rotation_only_if_it_has_served(joined, run_dir):
+    def reported(label):
+        problem = None if label else "no answer"
+        return EnginesReported(
+            engines=[EngineState("a", label, problem=problem), EngineState("b", None, problem="none")]
+        )
+
+    async with joined() as service, background(monitor(service, service.config)):
+        await eventually(lambda: read_progress(run_dir))
+        await publish(service.log, [reported("0-00000000"), reported(None), trained(1)])
+        await eventually(lambda: read_progress(run_dir).step == 1)
+
+    assert list(engine_lines(read_progress(run_dir))) == ["a: out of rotation: no answer", "b: not serving yet: none"]
+
+
 def test_only_the_wait_for_stragglers_that_idles_the_trainer_counts():
     waits = [(9, 9), (8, 2), (1, 7)]
     steps = [trained(step, straggler_wait_s=held, data_wait_s=idle) for step, (held, idle) in enumerate(waits)]
     recent = deque(Entry(0, 10 * event.step, event.subject, event, 0) for event in steps)
     service = SimpleNamespace(ledger=Ledger(), mode=RunMode("train", 5))
 
-    assert _summarise(service, recent, None).straggler_share == (2 + 1) / 20
+    assert _summarise(service, recent, None, set()).straggler_share == (2 + 1) / 20
