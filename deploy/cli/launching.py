@@ -57,7 +57,8 @@ def run(config_path: Path, out: Path | None, overrides: Sequence[str]) -> None:
     """Train on this machine.
 
     Starts the broker, the engines, the router and every service for the TOML file CONFIG, restarts what dies, and
-    exits 0 after max_steps. An existing run directory is resumed. Each process logs to DIR/logs.
+    exits 0 after max_steps. An existing run directory is resumed. Each process logs to DIR/logs. Ctrl-C and SIGTERM
+    stop the run after a checkpoint, and a second Ctrl-C stops it at once.
     """
     _launch(config_path, out, overrides)
 

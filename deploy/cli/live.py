@@ -44,6 +44,29 @@ def resume(directory: Path) -> None:
     _set_paused(directory, False)
 
 
+@click.command()
+@directory_argument
+@click.option(
+    "--timeout",
+    "timeout_s",
+    metavar="SECONDS",
+    type=click.FloatRange(min=0, min_open=True),
+    help="How long to wait. By default, the run's supervisor.checkpoint_timeout_s.",
+)
+def checkpoint(directory: Path, timeout_s: float | None) -> None:
+    """Checkpoint after the present step, and wait until that is complete.
+
+    The run goes on. It works on a paused run too, and from any machine that reaches the run's broker.
+    """
+    import asyncio
+
+    from deploy.console.display import say
+    from deploy.control.checkpointing import checkpoint_now
+    from schemas.runtime.run_dir import RunDir
+
+    asyncio.run(checkpoint_now(RunDir(directory), timeout_s, say))
+
+
 def _set_paused(directory: Path, paused: bool) -> None:
     import asyncio
 
@@ -53,4 +76,4 @@ def _set_paused(directory: Path, paused: bool) -> None:
     click.echo(asyncio.run(set_paused(RunDir(directory), paused)))
 
 
-COMMANDS = status, pause, resume
+COMMANDS = status, pause, resume, checkpoint

@@ -21,8 +21,10 @@ class _Commands(click.Group):
         except Exception as raised:
             from deploy.console.lines import printable
             from deploy.supervision.failures import exit_code
+            from schemas.runtime.files import write_failure
 
             error = first_error(raised)
+            error = write_failure(error) or error
             if not isinstance(error, RollbusError):
                 raise
             click.echo(f"error: {printable(str(error))}", err=True)

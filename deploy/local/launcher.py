@@ -3,15 +3,16 @@
 import asyncio
 import signal
 import time
-from contextlib import suppress
 from functools import partial
 
 from deploy.console.display import Display, open_display
 from deploy.console.run_view import REFRESH_S, RunView
+from deploy.control.stopping import FinalCheckpoint
 from deploy.local.placement import place_on
 from deploy.planning.topology import Node, Placement
 from deploy.startup.closing import close_run
 from deploy.startup.prepare import LauncherLock, prepare_run
+from deploy.startup.rollback import restoring_if_refused
 from deploy.supervision.cleanup import wait_for_earlier_processes
 from deploy.supervision.failures import explaining_os_errors
 from deploy.supervision.machine import this_node
@@ -22,13 +23,19 @@ from schemas.runtime.live import write_addresses, write_processes
 from schemas.runtime.mode import RunMode
 from schemas.runtime.ports import PortClaims
 from schemas.runtime.run_dir import RunDir
+from schemas.runtime.tasks import background
 
 
 def launch(config: RunConfig, run_dir: RunDir, mode: RunMode) -> int:
     """Run on this machine and return the exit code. A run that only serves goes on until a signal comes."""
     started = time.monotonic()
     node = this_node()
-    with explaining_os_errors(), LauncherLock(run_dir) as lock, PortClaims() as ports:
+    with (
+        explaining_os_errors(),
+        LauncherLock(run_dir) as lock,
+        restoring_if_refused(run_dir, lock),
+        PortClaims() as ports,
+    ):
         if lock.is_held:
             wait_for_earlier_processes(run_dir, node=node.name)
         placement = place_on(node, config, ports, mode)
@@ -40,6 +47,7 @@ def launch(config: RunConfig, run_dir: RunDir, mode: RunMode) -> int:
 
 def _execute(config: RunConfig, run_dir: RunDir, placement: Placement, node: Node) -> signal.Signals | None:
     announce = partial(write_processes, run_dir)
+    checkpoint = FinalCheckpoint(config, run_dir, placement.mode)
     with (
         open_display() as display,
         supervising(
@@ -47,33 +55,37 @@ def _execute(config: RunConfig, run_dir: RunDir, placement: Placement, node: Nod
         ) as supervisor,
     ):
         write_addresses(run_dir, placement.addresses)
-        return asyncio.run(
-            _run_until_signal(
-                supervisor, RunView(run_dir, placement, display, config.supervisor.startup_timeout_s), display
-            )
-        )
+        view = RunView(run_dir, placement, display, config.supervisor.startup_timeout_s)
+        return asyncio.run(_run_until_signal(supervisor, view, display, checkpoint))
 
 
-async def _run_until_signal(supervisor: Supervisor, view: RunView, display: Display) -> signal.Signals | None:
+async def _run_until_signal(
+    supervisor: Supervisor, view: RunView, display: Display, checkpoint: FinalCheckpoint
+) -> signal.Signals | None:
     """Run `supervisor` and keep the display fresh. Return the signal that stopped it, or None if the run finished."""
-    stop = asyncio.Event()
+    signalled, stop = asyncio.Event(), asyncio.Event()
     signals: list[signal.Signals] = []
 
     def on_signal(number: signal.Signals) -> None:
+        # Only Ctrl-C hurries a stop, since a scheduler may repeat its SIGTERM.
         if number is signal.SIGINT and signals:
+            display.say("stopping at once")
+            stop.set()
             supervisor.kill_all()
         signals.append(number)
+        supervisor.wind_down()
+        signalled.set()
+
+    async def checkpoint_and_stop() -> None:
+        await signalled.wait()
+        await checkpoint.take(display.say, "; Ctrl-C again stops at once" if signals[0] is signal.SIGINT else "")
         stop.set()
-        with suppress(OSError):  # After SIGHUP there is no terminal.
-            display.say("stopping" + ("; Ctrl-C again kills everything at once" if signals == [signal.SIGINT] else ""))
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number is not signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
             asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
-    async with asyncio.TaskGroup() as tasks:
-        refreshing = tasks.create_task(_refresh(supervisor, view))
+    async with background(_refresh(supervisor, view), checkpoint_and_stop()):
         finished = await supervisor.run(stop)
-        refreshing.cancel()
     return None if finished else signals[0]
 
 

@@ -1,6 +1,7 @@
 """The agent on each node of a job: it claims ports, agrees on the placement, and supervises the node's processes.
 
 It stops when its standard input ends. The head closes that input to stop the job, and the head's death closes it too.
+SIGTERM only asks the head for that, since the other nodes may need this one for a last checkpoint.
 """
 
 import asyncio
@@ -19,12 +20,14 @@ from deploy.supervision.cleanup import wait_for_earlier_processes
 from deploy.supervision.failures import exit_code, explaining_os_errors
 from deploy.supervision.machine import interface_of, this_node
 from deploy.supervision.node import supervising
+from deploy.supervision.supervisor import Supervisor
 from schemas.config.run import RunConfig
 from schemas.errors import RollbusError, RunError
 from schemas.runtime.live import ProcessEntry, write_addresses
 from schemas.runtime.mode import RunMode
 from schemas.runtime.ports import PortClaims
 from schemas.runtime.run_dir import RunDir
+from schemas.runtime.tasks import background
 
 
 async def run_agent(config: RunConfig, run_dir: RunDir, mode: RunMode, rendezvous: Rendezvous, name: str) -> None:
@@ -35,7 +38,7 @@ async def run_agent(config: RunConfig, run_dir: RunDir, mode: RunMode, rendezvou
     report = NodeReport(node=replace(here, name=name, address=address, interface=interface_of(address), gpus=gpus))
     if not report.node.gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Not every site hides the GPUs that a job did not ask for.
-    stop = _stop_event(report)
+    stop, signalled = _stop_event(), _sigterm_event(report)
     try:
         with explaining_os_errors(), PortClaims() as ports:
             require_snapshots_here(config, mode)
@@ -44,18 +47,19 @@ async def run_agent(config: RunConfig, run_dir: RunDir, mode: RunMode, rendezvou
             rendezvous.post(report)
             while (reports := rendezvous.reports()).keys() != addresses.keys():
                 await asyncio.sleep(0.1)
-                if stop.is_set():
-                    return
-            if not any(each.failure for each in reports.values()):
-                await _supervise(config, run_dir, mode, rendezvous, report, [reports[each] for each in addresses], stop)
+                if stop.is_set() or signalled.is_set():
+                    break
+            if reports.keys() == addresses.keys() and not any(each.failure for each in reports.values()):
+                in_order = [reports[each] for each in addresses]
+                await _supervise(config, run_dir, mode, rendezvous, report, in_order, stop, signalled)
     except RollbusError as error:
         # A scheduler reports its tasks' highest exit code, so the failed process's code goes to the head instead.
         report.failure, report.exit_code = str(error), exit_code(error)
     rendezvous.post(report)
 
 
-def _stop_event(report: NodeReport) -> asyncio.Event:
-    """Make an event that is set when standard input ends or SIGTERM comes."""
+def _stop_event() -> asyncio.Event:
+    """Make an event that is set when standard input ends."""
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
 
     def on_input() -> None:
@@ -63,15 +67,21 @@ def _stop_event(report: NodeReport) -> asyncio.Event:
             loop.remove_reader(0)
             stop.set()
 
-    def on_sigterm() -> None:
-        # The head ignores this failure if it got SIGTERM too.
-        report.failure, report.exit_code = "its task got SIGTERM", 128 + signal.SIGTERM
-        stop.set()
-
     loop.add_reader(0, on_input)
+    return stop
+
+
+def _sigterm_event(report: NodeReport) -> asyncio.Event:
+    """Make an event that is set when SIGTERM comes, which `report` then says too."""
+    signalled, loop = asyncio.Event(), asyncio.get_running_loop()
+
+    def on_sigterm() -> None:
+        report.signalled = True
+        signalled.set()
+
     loop.add_signal_handler(signal.SIGTERM, on_sigterm)
     loop.add_signal_handler(signal.SIGUSR1, lambda: None)
-    return stop
+    return signalled
 
 
 def _claim_ports(config: RunConfig, mode: RunMode, me: Node, addresses: dict[str, str], ports: PortClaims) -> list[int]:
@@ -97,19 +107,31 @@ async def _supervise(
     report: NodeReport,
     reports: list[NodeReport],
     stop: asyncio.Event,
+    signalled: asyncio.Event,
 ) -> None:
     def on_change(processes: list[ProcessEntry]) -> None:
         report.processes = processes
 
     placement, node = agreed_placement(config, mode, reports), report.node
     write_addresses(run_dir, placement.addresses)  # Every node writes the same, each before its own services look.
-    with supervising(config, run_dir, placement, node, leftovers=[], say=say, on_change=on_change) as supervisor:
-        running, posted = asyncio.create_task(supervisor.run(stop)), None
-        while not running.done():
-            report.starting = dict(supervisor.starting)
-            if posted != (report.starting, report.processes):
-                with suppress(OSError):
-                    rendezvous.post(report)
-                    posted = report.starting, report.processes
-            await asyncio.wait([running], timeout=REFRESH_S)
-        report.finished = running.result()
+    with supervising(
+        config, run_dir, placement, node, leftovers=[], say=say, on_change=on_change, shields=True
+    ) as supervisor:
+
+        async def wind_down_on_sigterm() -> None:
+            await signalled.wait()
+            supervisor.wind_down()
+
+        async with background(wind_down_on_sigterm(), _keep_posting(rendezvous, report, supervisor)):
+            report.finished = await supervisor.run(stop)
+
+
+async def _keep_posting(rendezvous: Rendezvous, report: NodeReport, supervisor: Supervisor) -> None:
+    posted = None
+    while True:
+        report.starting = dict(supervisor.starting)
+        if posted != (news := (report.starting, report.processes, report.signalled)):
+            with suppress(OSError):
+                rendezvous.post(report)
+                posted = news
+        await asyncio.sleep(REFRESH_S)

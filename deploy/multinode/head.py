@@ -13,12 +13,17 @@ from pathlib import Path
 from bus.recording.reader import Recording
 from deploy.console.display import PlainLines, say
 from deploy.console.run_view import REFRESH_S, RunView
+from deploy.console.trained_steps import saved_lines
 from deploy.control.checkpointing import request_checkpoint
+from deploy.control.connecting import POLL_S
+from deploy.control.stopping import FinalCheckpoint
 from deploy.multinode.rendezvous import NodeReport, Rendezvous, agreed_placement
 from deploy.startup.closing import close_run
 from deploy.startup.prepare import LauncherLock, prepare_run
+from deploy.startup.rollback import restoring_if_refused
 from deploy.supervision.failures import ProcessFailed, explaining_os_errors
 from deploy.supervision.node import live_files
+from deploy.supervision.unwritable import unwritable_failure
 from schemas.config.run import RunConfig
 from schemas.errors import RunError
 from schemas.runtime.live import ProcessEntry, write_processes
@@ -68,19 +73,25 @@ def run_head(
 ) -> int | OutOfTime:
     """Run one attempt of a job, and return its exit code or `OutOfTime`. `signals` comes from `collect_signals`."""
     started = time.monotonic()
-    with explaining_os_errors(), LauncherLock(run_dir) as lock:
+    with explaining_os_errors(), LauncherLock(run_dir) as lock, restoring_if_refused(run_dir, lock, submitted=True):
         job = f"job {allocation.job_id} on {', '.join(allocation.addresses)}"
         if not (prepared := prepare_run(config, run_dir, mode, lock, job=job)):
             return 0
         _remove_live_files(run_dir)
         steps_before = _steps_recorded(run_dir)
+        head = _Head(prepared, run_dir, mode, allocation, signals)
         try:
-            finished = asyncio.run(_Head(prepared, run_dir, mode, allocation, signals).run())
+            finished = asyncio.run(head.run())
         finally:
             _remove_live_files(run_dir)
     if finished or signal.SIGTERM in signals:
         stopped_by = None if finished else signal.SIGTERM
         return close_run(config.bus, run_dir, mode, stopped_by, time.monotonic() - started)
+    if mode.generates:
+        for line in saved_lines(run_dir):
+            say(line)
+    if head.signalled_node:
+        raise ProcessFailed(f"on {head.signalled_node}: its task got SIGTERM", 128 + signal.SIGTERM)
     return OutOfTime(made_progress=_steps_recorded(run_dir) != steps_before)
 
 
@@ -88,7 +99,10 @@ class _Head:
     def __init__(
         self, config: RunConfig, run_dir: RunDir, mode: RunMode, allocation: Allocation, signals: list[signal.Signals]
     ) -> None:
+        self.signalled_node: str | None = None
+        """The first node whose task got SIGTERM. A preempted job's tasks may get it long before its head does."""
         self._config = config
+        self._checkpoint = FinalCheckpoint(config, run_dir, mode)
         self._run_dir = run_dir
         self._mode = mode
         self._allocation = allocation
@@ -105,23 +119,36 @@ class _Head:
         command = self._allocation.agents_command(self._rendezvous.directory)
         agents = await asyncio.create_subprocess_exec(*command, stdin=asyncio.subprocess.PIPE)
         assert agents.stdin
-        time_limit = asyncio.create_task(self._checkpoint_at_time_limit())
+        stops = [
+            asyncio.create_task(each) for each in (self._checkpoint_on_sigterm(), self._checkpoint_at_time_limit())
+        ]
         try:
-            while signal.SIGTERM not in self._signals:
-                if time_limit.done():
-                    time_limit.result()
-                    break
+            while True:
                 code = agents.returncode  # Read before the reports, which may then explain it.
                 if await self._check_reports():
                     return True
-                if code is not None and signal.SIGTERM not in self._signals:
-                    raise ProcessFailed(f"a node's task was lost, and {command[0]} exited with code {code}", code or 1)
-                await asyncio.sleep(REFRESH_S)
+                if code is not None:
+                    lost = ProcessFailed(f"a node's task was lost, and {command[0]} exited with code {code}", code or 1)
+                    raise unwritable_failure(self._run_dir) or lost  # No agent can post its failure to such a disk.
+                done, _ = await asyncio.wait(stops, timeout=REFRESH_S, return_when=asyncio.FIRST_COMPLETED)
+                if done:
+                    done.pop().result()
+                    return False
+        except ProcessFailed as failure:
+            if signal.SIGTERM not in self._signals and not self.signalled_node:
+                raise
+            say(f"stopping now: {failure}")  # The signal ends the job, and gives it its exit code.
             return False
         finally:
-            time_limit.cancel()
+            for task in stops:
+                task.cancel()
             agents.stdin.close()
             await self._wait_for_agents(agents)
+
+    async def _checkpoint_on_sigterm(self) -> None:
+        while signal.SIGTERM not in self._signals and not self.signalled_node:
+            await asyncio.sleep(POLL_S)
+        await self._checkpoint.take(say)
 
     async def _checkpoint_at_time_limit(self) -> None:
         """Wait for the scheduler's warning, and then for a new checkpoint as long as there is time."""
@@ -132,7 +159,7 @@ class _Head:
         say("the time limit is near; asking the trainer for a checkpoint")
         timeout_s = _SHARE_FOR_THE_CHECKPOINT * self._allocation.warning_s
         if not await request_checkpoint(self._config.bus, self._run_dir, timeout_s):
-            say("no checkpoint came in time; the steps since the last one will be trained again from the recording")
+            say("no checkpoint came in time")
 
     async def _wait_for_agents(self, agents: asyncio.subprocess.Process) -> None:
         timeout_s = _STOPPING_PHASES * self._config.supervisor.stop_timeout_s
@@ -146,7 +173,9 @@ class _Head:
         """Show the agents' reports, and return whether the run has finished. Raises if a node failed or is missing."""
         reports = self._rendezvous.reports()
         for name, report in reports.items():
-            if report.failure and signal.SIGTERM not in self._signals:
+            if report.signalled:
+                self.signalled_node = self.signalled_node or name
+            if report.failure:
                 raise ProcessFailed(f"on {name}: {report.failure}", report.exit_code)
         if missing := [name for name in self._nodes if name not in reports]:
             if time.monotonic() - self._began > (timeout_s := self._config.supervisor.startup_timeout_s):

@@ -22,6 +22,8 @@ class NodeReport(msgspec.Struct, kw_only=True):
     starting: dict[str, str] | None = None
     """The processes that are not healthy yet. None before it has any."""
     finished: bool = False
+    signalled: bool = False
+    """Whether its task has got SIGTERM. Its processes run on until the head has its checkpoint."""
     failure: str | None = None
     exit_code: int = 0
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from deploy.multinode.agent import run_agent
 from deploy.multinode.rendezvous import Rendezvous
 from schemas.config.loading import load_config
+from schemas.runtime.entrypoint import reporting_errors
 from schemas.runtime.mode import resolve_mode
 from schemas.runtime.run_dir import RunDir
 from schemas.runtime.shared_files import forget_misses
@@ -21,4 +22,5 @@ def run_task(run_dir: RunDir, rendezvous: Rendezvous, *, serve: bool) -> None:
 
 
 if __name__ == "__main__":
-    run_task(RunDir(sys.argv[1]), Rendezvous(Path(sys.argv[3])), serve=sys.argv[2] == "serve")
+    with reporting_errors():
+        run_task(RunDir(sys.argv[1]), Rendezvous(Path(sys.argv[3])), serve=sys.argv[2] == "serve")

@@ -28,12 +28,17 @@ class Child:
         self._ended = asyncio.create_task(self._exit_code())
 
     @classmethod
-    async def start(cls, command: Sequence[str], env: Mapping[str, str], log: Path, *, lifeline: int) -> Self:
+    async def start(
+        cls, command: Sequence[str], env: Mapping[str, str], log: Path, *, lifeline: int, shielded: bool = False
+    ) -> Self:
         """Start `command` under a subreaper, with `env` added to our environment.
 
         The descriptor `lifeline` stays open until the process and its descendants are gone. If the start is
-        cancelled, the process is killed.
+        cancelled, the process is killed. A `shielded` process starts with SIGTERM blocked.
         """
+        command = [find_program(command[0]) or command[0], *command[1:]]
+        if shielded:
+            command = [subreaper.SHIELDED, *command]
         starting = asyncio.create_task(cls._start(command, env, log, lifeline))
         try:
             return await asyncio.shield(starting)
@@ -52,14 +57,7 @@ class Child:
             with log.open("ab") as output:
                 log_start = output.tell()
                 process = await asyncio.create_subprocess_exec(
-                    *(
-                        sys.executable,
-                        "-I",
-                        "-S",
-                        subreaper.__file__,
-                        find_program(command[0]) or command[0],
-                        *command[1:],
-                    ),
+                    *(sys.executable, "-I", "-S", subreaper.__file__, *command),
                     stdin=asyncio.subprocess.PIPE,
                     stdout=asyncio.subprocess.PIPE,
                     stderr=output,

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from schemas.config.supervisor import SupervisorConfig
 from schemas.errors import EXIT_FAILED, EXIT_REFUSED, RollbusError, RunError
+from schemas.runtime.files import write_failure
 
 _LINES_SHOWN = 25
 _TORCHRUN_REPORT = re.compile(r"failed \(exitcode: (-?\d+)\) local_rank")
@@ -29,7 +30,7 @@ def explaining_os_errors(doing: str = "set up the run") -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise RunError(f"cannot {doing}: {error}") from None
+        raise write_failure(error) or RunError(f"cannot {doing}: {error}") from None
 
 
 def exit_code(error: RollbusError) -> int:
@@ -60,6 +61,11 @@ class ProcessExit:
     def refused(self) -> bool:
         return self.code == EXIT_REFUSED
 
+    @property
+    def reason(self) -> str | None:
+        """The last error of ours that it logged."""
+        return next((line.removeprefix("error: ") for line in reversed(self.lines) if line.startswith("error: ")), None)
+
     def of_failed_rank(self) -> "ProcessExit":
         """Extract the failed rank's exit code and log lines from torchrun's, which always exits 1 with a traceback."""
         for index, line in enumerate(self.lines):
@@ -69,9 +75,8 @@ class ProcessExit:
 
     def as_failure(self, name: str, log: Path, remark: str = "") -> ProcessFailed:
         code = 128 - self.code if self.code < 0 else self.code or EXIT_FAILED
-        errors = [line.removeprefix("error: ") for line in self.lines if line.startswith("error: ")]
-        if self.refused and errors:
-            return ProcessFailed(f"{name}: {errors[-1]}", code)
+        if self.refused and self.reason:
+            return ProcessFailed(f"{name}: {self.reason}", code)
         tail = "".join(f"\n  {line}" for line in self.lines[-_LINES_SHOWN:])
         evidence = f"The last lines of {log}:{tail}" if tail else f"It wrote nothing to {log}."
         return ProcessFailed(f"{name} {self}{remark}. {evidence}", code)

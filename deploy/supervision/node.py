@@ -32,6 +32,7 @@ def supervising(
     leftovers: Sequence[Path],
     say: Callable[[str], None],
     on_change: Callable[[list[ProcessEntry]], None],
+    shields: bool = False,
 ) -> Iterator[Supervisor]:
     """Yield a supervisor for the processes on `node`. `leftovers` are removed once they have all gone."""
     raise_limits()
@@ -46,4 +47,6 @@ def supervising(
     with cleanup_after_exit(run_dir, node=node.name, parent=parent, leftovers=leftovers) as cleanup:
         write_nats_config(cleanup.scratch, token=run_dir.credential)
         specs = [spec for spec in plan(config, run_dir, placement, scratch=cleanup.scratch) if spec.node == node.name]
-        yield Supervisor(specs, config.supervisor, run_dir, lifeline=cleanup.lifeline, say=say, on_change=on_change)
+        yield Supervisor(
+            specs, config.supervisor, run_dir, lifeline=cleanup.lifeline, say=say, on_change=on_change, shields=shields
+        )

@@ -9,6 +9,7 @@ import httpx
 
 from deploy.planning.probes import HeartbeatProbe, HttpProbe, NatsProbe, Probe, TcpProbe
 from schemas.engine_health import OUT_OF_ROTATION
+from schemas.runtime.live import clear_heartbeat
 from schemas.runtime.run_dir import RunDir
 
 _TIMEOUT_S = 3
@@ -42,7 +43,7 @@ class Prober:
         """Remove a dead process's heartbeats, so that they are not taken for its successor's."""
         if isinstance(probe, HeartbeatProbe):
             for name in probe.names:
-                self._run_dir.heartbeat(name).unlink(missing_ok=True)
+                clear_heartbeat(self._run_dir, name)
 
     async def _get(self, url: str) -> Fault | None:
         try:

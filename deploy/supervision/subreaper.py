@@ -19,6 +19,8 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _EXIT_REFUSED = 2
 """Equals `schemas.errors.EXIT_REFUSED`, which this script cannot import."""
+SHIELDED = "--shielded"
+"""Given before the command, it starts the command with SIGTERM blocked."""
 
 
 def main(command: list[str]) -> None:
@@ -46,6 +48,9 @@ def _spawn(command: list[str]) -> int:
         os.dup2(2, 1)
         os.closerange(3, 1024)
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        if command[0] == SHIELDED:
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+            command = command[1:]
         os.execv(command[0], command)
     except OSError as error:
         os.write(2, f"error: cannot start {command[0]}: {error.strerror}\n".encode(errors="replace"))

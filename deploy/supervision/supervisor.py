@@ -15,6 +15,7 @@ from deploy.supervision.out_of_memory import KernelKills, out_of_memory_cause, o
 from deploy.supervision.prober import Fault, Prober
 from deploy.supervision.restart_groups import Membership
 from deploy.supervision.task_watch import TaskWatch
+from deploy.supervision.unwritable import unwritable_failure
 from schemas.config.supervisor import SupervisorConfig
 from schemas.errors import RunError
 from schemas.runtime.files import write_atomically
@@ -33,6 +34,10 @@ _LONGEST_BACKOFF_S = 2.0
 _GROUP_BACKOFF_S = 3 * _RUNNING_POLL_S
 """The wait before restarting a member of a restart group, so that no new member meets an old one."""
 _GROUP_ENDED = "another process of its restart group ended"
+_CHECKPOINTING_ROLES = ("trainer", "recorder", "nats")
+"""The processes without which no checkpoint is completed."""
+_SHIELDED_ROLES = ("trainer", "recorder")
+"""nats-server unblocks SIGTERM, so it cannot be shielded. It is restarted on its store instead."""
 
 
 class Supervisor:
@@ -45,8 +50,12 @@ class Supervisor:
         lifeline: int,
         say: Callable[[str], None],
         on_change: Callable[[list[ProcessEntry]], None],
+        shields: bool = False,
     ) -> None:
-        """Prepare to run `specs`. `say` gets lines for the user, and `on_change` gets the running processes."""
+        """Prepare to run `specs`. `say` gets lines for the user, and `on_change` gets the running processes.
+
+        Set `shields` under a scheduler, which may send SIGTERM to every process. The trainer and the recorder outlive it.
+        """
         self.starting = {spec.name: "starting" for spec in specs}
         """The processes that are not healthy yet, and why."""
         self._specs = specs
@@ -55,6 +64,8 @@ class Supervisor:
         self._lifeline = lifeline
         self._say = say
         self._on_change = on_change
+        self._shielded = {spec.name for spec in specs if shields and spec.role in _SHIELDED_ROLES}
+        self._winding_down = False
         self._children: dict[str, Child] = {}
         self._unfinished = {spec.name for spec in specs if spec.lifetime is Lifetime.REQUIRED}
         self._finished = asyncio.Event()
@@ -85,6 +96,10 @@ class Supervisor:
             await self._client.aclose()
         return self._finished.is_set()
 
+    def wind_down(self) -> None:
+        """From now on, keep alive only what a last checkpoint needs. Any other process may end, and stays ended."""
+        self._winding_down = True
+
     def kill_all(self) -> None:
         """Kill every process at once, without the orderly stop."""
         for child in self._children.values():
@@ -103,6 +118,9 @@ class Supervisor:
             await self._wait_for_prerequisites(spec)
             with tasks.one_life():
                 ended = await self._run_once(spec, tasks)
+                if self._winding_down and spec.role not in _CHECKPOINTING_ROLES:
+                    return
+                await self._require_writable(ended)
                 blame = await tasks.explain(ended)
             if blame:
                 self._say("\n".join(blame))
@@ -130,6 +148,12 @@ class Supervisor:
             self._unfinished.remove(spec.name)
             if not self._unfinished:
                 self._finished.set()
+
+    async def _require_writable(self, ended: ProcessExit) -> None:
+        """Raise `RunError` if the disk explains a failure that the process has not explained itself."""
+        is_unexplained = ended.code != 0 and not (ended.refused and ended.reason)
+        if is_unexplained and (failure := await asyncio.to_thread(unwritable_failure, self._run_dir)):
+            raise failure
 
     def _progress(self) -> float:
         """Measure the run's progress for the restart budget: its step, or the time if it only serves."""
@@ -165,7 +189,8 @@ class Supervisor:
         for path, text in spec.files.items():
             write_atomically(path, text.encode())
         member = Membership(self._run_dir, spec.restart_group) if spec.restart_group else None
-        child = self._children[spec.name] = await Child.start(spec.command, env, log, lifeline=self._lifeline)
+        child = await Child.start(spec.command, env, log, lifeline=self._lifeline, shielded=spec.name in self._shielded)
+        self._children[spec.name] = child
         self._announce()
         late = await self._watch_start(spec, child, member)
         killed_for = late or await self._watch_health(spec, child, member)
@@ -245,7 +270,10 @@ class Supervisor:
             self.kill_all()
 
     async def _stop(self, spec: ProcessSpec, child: Child) -> None:
-        child.terminate()
+        if spec.name in self._shielded:
+            child.kill()  # A shielded torchrun never sees SIGTERM, and these services do nothing on it but exit.
+        else:
+            child.terminate()
         if await child.wait(self._config.stop_timeout_s) is None:
             self._say(f"{spec.name} is still running {self._config.stop_timeout_s:g} s after SIGTERM; killing it")
         await self._reap(spec)

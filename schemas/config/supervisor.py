@@ -1,6 +1,6 @@
 """Config of the supervisor."""
 
-from pydantic import NonNegativeInt, PositiveFloat
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from schemas.config.section import Section
 
@@ -18,5 +18,7 @@ class SupervisorConfig(Section):
     """End the run when one process needs more restarts than this within `restart_window_s`."""
     restart_window_s: PositiveFloat = 1800
     """How long a restart counts against `max_restarts`. It goes on counting until the run has trained a later step."""
+    checkpoint_timeout_s: NonNegativeFloat = 110
+    """How long SIGTERM, Ctrl-C and `rollbus checkpoint` wait for the present step and its checkpoint. The default fits a notice of two minutes. At 0 a signal stops the run with no checkpoint."""
     stop_timeout_s: PositiveFloat = 15
     """How long a process may take to exit, when the run has finished or after SIGTERM."""

@@ -22,6 +22,8 @@ class CheckpointRequested(BaseEvent, frozen=True, kw_only=True):
     """Asks the trainer for a checkpoint after its present step. The next `CheckpointSaved` answers it."""
 
     topic = "control.checkpoint"
+    stopping: bool = False
+    """Whether the run is about to be stopped. The trainer then reports no step after the checkpoint, as it would be lost."""
 
 
 class RunFinished(BaseEvent, frozen=True, kw_only=True):

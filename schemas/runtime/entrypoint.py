@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,12 @@ from schemas.config.loading import load_config
 from schemas.config.run import RunConfig, demo_config_path
 from schemas.errors import EXIT_FAILED, EXIT_REFUSED, RollbusError, RunError, first_error
 from schemas.runtime.escaping import escape_logs, print_exception, spell_out_controls
+from schemas.runtime.files import write_failure
 from schemas.runtime.gc_tuning import tune_gc
 from schemas.runtime.limits import raise_limits
 from schemas.runtime.options import set_option
 from schemas.runtime.run_dir import RunDir
+from schemas.runtime.shielding import obey_parents_sigterm
 
 
 def service_command(function: Callable[..., None]) -> click.Command:
@@ -36,6 +38,7 @@ def service_command(function: Callable[..., None]) -> click.Command:
     def command(config_path: Path | None, out: Path, overrides: Sequence[str], **options: Any) -> None:
         escape_logs()
         logging.getLogger("rollbus").setLevel(logging.INFO)
+        obey_parents_sigterm()
         tune_gc()
         raise_limits()
         with reporting_errors():
@@ -61,12 +64,14 @@ def reporting_errors() -> Iterator[None]:
     """Turn a `RollbusError`, also one from inside a task group, into one line on stderr and an exit code."""
     try:
         yield
-    except (RollbusError, ModuleNotFoundError, ExceptionGroup) as raised:
+    except (RollbusError, ModuleNotFoundError, OSError, ExceptionGroup) as raised:
         error = first_error(raised)
+        error = write_failure(error) or error
         if isinstance(error, ModuleNotFoundError):  # No restart would bring the package.
             print_exception(error)
             error = RunError(f"{error}. Install it for {sys.executable}")
         if not isinstance(error, RollbusError):
             raise
-        click.echo(spell_out_controls(f"error: {error}"), err=True)
+        with suppress(OSError):  # The log may be on the disk that has failed.
+            click.echo(spell_out_controls(f"error: {error}"), err=True)
         sys.exit(EXIT_FAILED if error.retryable else EXIT_REFUSED)

@@ -136,6 +136,21 @@ def test_at_the_time_limit_a_job_checkpoints_and_is_requeued_onto_an_empty_broke
     assert len(list((job.out / "recording").iterdir())) == 2
 
 
+def test_scancel_checkpoints_though_every_process_gets_its_sigterm(submit):
+    settings = ["max_steps=1000", "checkpoint.every=1000", "trainer.ranks=2"]
+    job = submit(TINY["multi_node"], *settings)
+    job.wait_until(lambda: len(job.metrics) >= 2, "two steps")
+    trained = len(job.metrics)
+
+    output_of("scancel", job.id)
+
+    job.wait()
+    (saved,) = recorded(job, CheckpointSaved)
+    assert saved.step == len(job.metrics) >= trained
+    assert f"stopped by SIGTERM\nsaved through step {saved.step}" in job.log
+    assert not job.survivors()
+
+
 def test_a_trainer_on_two_nodes_is_replaced_whole_when_a_rank_dies(submit):
     settings = ["max_steps=8", "checkpoint.every=2", "trainer.ranks=2", "slurm.trainer_nodes=2"]
     job = submit(TINY["single_node"], *settings, "inference.deployment.engines_per_node=1")

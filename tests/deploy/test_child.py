@@ -3,9 +3,12 @@
 import asyncio
 import os
 import select
+import signal
+import sys
 from itertools import count
 
 from deploy.supervision.child import Child
+from tests.waiting import eventually
 
 
 async def test_a_start_that_is_cancelled_at_any_point_leaves_nothing_that_holds_the_lifeline(tmp_path):
@@ -26,3 +29,32 @@ async def test_a_start_that_is_cancelled_at_any_point_leaves_nothing_that_holds_
         assert has_no_holder, turns
         if was_too_late:
             break
+
+
+SHIELDED = """
+import signal, time
+from schemas.runtime.shielding import obey_parents_sigterm
+obey_parents_sigterm()
+signal.signal(signal.SIGUSR1, lambda *_: print("alive", flush=True))
+print("ready", flush=True)
+time.sleep(60)
+"""
+
+
+async def test_a_shielded_service_outlives_any_sigterm_but_its_parents(tmp_path):
+    with (tmp_path / "lifeline").open("w") as lifeline:
+        command = [sys.executable, "-c", SHIELDED]
+        child = await Child.start(command, {}, tmp_path / "log", lifeline=lifeline.fileno(), shielded=True)
+    try:
+        await eventually(lambda: "ready" in child.last_lines())
+
+        os.kill(child.pid, signal.SIGTERM)
+        assert await child.wait(0.3) is None
+        os.kill(child.pid, signal.SIGUSR1)
+        await eventually(lambda: "alive" in child.last_lines())
+
+        child.terminate()
+        assert await child.wait(60) == 143
+    finally:
+        child.kill()
+        await child.wait(60)

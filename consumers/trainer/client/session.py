@@ -94,6 +94,7 @@ class TrainerSession:
         self._owes_checkpoint = False
         self._fence = Fence(run_dir)
         self._announcer: Announcer | None = None
+        self._is_stopping = False
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -230,6 +231,9 @@ class TrainerSession:
         """
         if "step" in metrics:
             raise RunError("no metric may be named `step`: that is the step's number, which a resume relies on")
+        if self._is_stopping and self._checkpoint_step == self.trained_step:
+            with self._heartbeat.waiting_for("the launcher to stop the run"):
+                self._publisher.is_done(Future(), None)  # For ever, unless a write or the bus fails.
         self.trained_step = step.number
         self._watch.end_step()
         self._skipped.note(step.number, len(step.updates), metrics)
@@ -318,12 +322,16 @@ class TrainerSession:
         ):
             if isinstance(ledger, Ledger):
                 service.observers.append(lambda _: self._idleness.note(idle=not ledger.running and not ledger.paused))
+                service.observers.append(lambda entry: self._note_stopping(entry.event))
                 replies = NonFiniteReplies()
                 service.observers.append(lambda entry: replies.note(entry.event, ledger.served_step))
                 await self._fence.claim(service.log)
                 self._announcer = Announcer(cast("Service[Ledger]", service), self.config, self._fence)
                 await stack.enter_async_context(background(self._announcer.run()))
             yield service
+
+    def _note_stopping(self, event: Event) -> None:
+        self._is_stopping |= isinstance(event, CheckpointRequested) and event.stopping
 
     async def _find_start(self) -> str:
         """Find where training starts, and return the checksum of that checkpoint."""

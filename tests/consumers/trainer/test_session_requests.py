@@ -1,9 +1,13 @@
 """A request for a checkpoint that comes while the trainer waits."""
 
 import asyncio
+import threading
 
+import pytest
+
+from consumers.trainer.client.snapshot import Snapshot
 from schemas.events import CheckpointRequested, Evaluated
-from tests.consumers.trainer.sessions import GROUPS, Disk, metrics, waits_for, watch, writing
+from tests.consumers.trainer.sessions import GROUPS, Crash, Disk, metrics, waits_for, watch, writing
 from tests.groups import publish_groups
 from tests.waiting import eventually
 
@@ -67,3 +71,34 @@ async def test_a_regular_checkpoint_waits_for_the_evaluations_before_it_until_on
             await eventually(lambda step=step: service.ledger.wanted.step == step)
             await service.log.publish(Evaluated(label=service.ledger.wanted.label, metrics={}))
         await training
+
+
+async def test_no_step_is_reported_after_the_checkpoint_of_a_run_that_is_stopping(running, run_dir):
+    stopped = threading.Event()
+
+    def crash_when_stopped(_):
+        stopped.wait(60)
+        raise Crash
+
+    def loop(session):
+        def checkpoint(step):
+            session.save_checkpoint(step, writing("state"))
+            session.publish_snapshot(step, lambda: Snapshot(crash_when_stopped))  # In the launcher's place.
+
+        for step in session.steps(checkpoint):
+            session.report(step, {})
+
+    async with running(groups=GROUPS[:1]) as (service, train):
+        seen = watch(service)
+        training = asyncio.create_task(train(loop))
+        await eventually(lambda: "step 1" in seen)
+        await service.log.publish(CheckpointRequested(stopping=True))
+        await eventually(lambda: "checkpoint 1" in seen)
+
+        await publish_groups(service, GROUPS[1:])
+        await eventually(lambda: waits_for(run_dir, "the launcher to stop the run"))
+        stopped.set()
+
+        with pytest.raises(Crash):
+            await training
+    assert [line["step"] for line in metrics(run_dir)] == [1]
