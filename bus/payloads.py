@@ -14,6 +14,7 @@ import logging
 import os
 import secrets
 import shutil
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -65,6 +66,8 @@ class PayloadFiles:
     def __init__(self, run_dir: RunDir) -> None:
         self._root = run_dir.payloads
         self._brought = _Ranges(alignment=1)
+        self._write_lock = threading.Lock()
+        """The kernel lets one thread at a time write to a file. Waiting there spins, and waiting here sleeps."""
 
     def path(self, payload: Payload) -> Path:
         """The payload's file, which may hold other payloads too."""
@@ -177,7 +180,7 @@ class PayloadFiles:
                 forget_misses(path, below=self._root.parent)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
-            with os.fdopen(descriptor, "wb", buffering=128 << 10) as file:
+            with os.fdopen(descriptor, "wb", buffering=128 << 10) as file, self._write_lock:
                 for offset, pieces in ranges:
                     if any(map(len, pieces)):
                         if offset != file.tell():  # A seek empties the buffer.
