@@ -84,6 +84,6 @@ class NonFiniteReplies:
             if self._in_a_row >= _GROUPS_IN_A_ROW:
                 raise Diverged(
                     f"the engines' logits were not finite for {self._in_a_row} groups in a row, with the weights of "
-                    f"step {self._first_step} or later. The last of those groups: {event.detail}",
+                    f"step {self._first_step} or later. The last of those groups: {event.detail.rstrip('.')}",
                     self._first_step,
                 )

@@ -14,9 +14,11 @@ from consumers.engine_admin.transfer import Transfer
 from consumers.engine_admin.unit import Weights
 from deploy.doctor.trial import transfer_problem
 from schemas.config.inference import InferenceConfig
-from schemas.errors import RunError
+from schemas.errors import DamageError, RunError
+from schemas.runtime.checksums import hash_files, write_checksums
 from tests.consumers.engine_admin.fleets import labels, running
 from tests.consumers.engine_admin.mock_engine import MockEngine
+from tests.damaging import flip
 from tests.waiting import eventually
 
 FROM_DISK = ["pause", "collective_rpc", "update_weight_version", "resume"]
@@ -51,13 +53,19 @@ async def start(tmp_path):
         stack.callback(admin.cancel)
         fleet = await started.get()
 
-        async def update(step, dtype=np.float32, until=None):
-            weights = Weights(f"{step}-0000abcd", str(tmp_path / str(step)), is_base=False)
+        async def update(step, dtype=np.float32, until=None, damaged=False):
             (tmp_path / str(step)).mkdir(exist_ok=True)
             save_file(
                 {"w": np.array([[0, 7], [step, 7]], dtype), "b": np.ones(1)},
                 tmp_path / str(step) / "a.safetensors",
             )
+            checksum = write_checksums(tmp_path / str(step), hash_files(tmp_path / str(step), ["a.safetensors"]))
+            weights = Weights(f"{step}-0000abcd", str(tmp_path / str(step)), is_base=False, checksum=checksum)
+            if damaged:
+                flip(
+                    tmp_path / str(step) / "a.safetensors",
+                    offset=(tmp_path / str(step) / "a.safetensors").stat().st_size - 1,
+                )
             for engine in engines:
                 engine.calls.clear()
 
@@ -85,6 +93,16 @@ def patch_of(step):
 
 def last_body(engine, path):
     return next(body for asked, _, body, _ in reversed(engine.requests) if asked == path)
+
+
+@pytest.mark.parametrize("backend", ["nccl", "sparse_disk"])
+async def test_damaged_weights_are_not_sent(start, backend):
+    engines, update = await start(backend)
+
+    with pytest.raises(DamageError, match="fails its checksum"):
+        await update(2, damaged=True)
+
+    assert [engine.called() for engine in engines] == [[], []]
 
 
 async def test_nccl_shakes_hands_once_and_a_restarted_engine_loads_from_disk_and_rejoins(start, tmp_path):

@@ -6,10 +6,13 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from consumers.trainer.client.sealing import seal
+from consumers.trainer.client.writer_group import WriterGroup
 from consumers.trainer.state.export import Exporter
 from consumers.trainer.state.file_plan import plan_files
-from schemas.errors import RunError
+from schemas.errors import DamageError, RunError
 from schemas.model.tokenizer import load_tokenizer
+from schemas.runtime.checksums import verify_directory, write_checksums
 from tests.consumers.trainer.training import (
     ONE_RANK,
     assert_identical,
@@ -19,6 +22,7 @@ from tests.consumers.trainer.training import (
     run_config,
     write_model,
 )
+from tests.damaging import flip
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -51,6 +55,24 @@ def test_every_rank_writes_about_as_much_of_a_large_model(ranks):
     assert sorted(name for file in files for name in file.held) == sorted(sizes)
     shares = [sum(sizes[name] for file in files[rank::ranks] for name in file.held) for rank in range(ranks)]
     assert max(shares) < 1.25 * sum(sizes.values()) / ranks
+
+
+def test_a_frozen_file_is_hashed_once_so_damage_to_it_never_gets_a_good_checksum(tmp_path):
+    config = run_config(train_only=["*.self_attn.*"])
+    exporter = Exporter(model_for(config), config.model, ONE_RANK, frozen_directory=tmp_path / "frozen")
+
+    def publish(directory):
+        directory.mkdir()
+        snapshot = exporter.snapshot()
+        snapshot.write(directory)
+        return directory, write_checksums(directory, seal(snapshot, directory, WriterGroup()))
+
+    assert verify_directory(*publish(tmp_path / "1"))
+    (frozen,) = (tmp_path / "frozen").iterdir()
+    flip(frozen)
+
+    with pytest.raises(DamageError, match=f"2/{frozen.name} fails its checksum"):
+        verify_directory(*publish(tmp_path / "2"))
 
 
 def test_weights_that_cannot_be_written_are_reported_with_their_place(tmp_path):
