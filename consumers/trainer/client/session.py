@@ -67,6 +67,8 @@ class TrainerSession:
 
     start_step: int
     """The step that the model is at when training starts: 0, or the checkpoint's."""
+    trained_step: int
+    """The last step that was reported, or `start_step`."""
     checkpoint_path: Path | None
     """The checkpoint to load before training, if there is one."""
 
