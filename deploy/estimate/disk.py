@@ -60,7 +60,8 @@ def disk_use(config: RunConfig, settings: Settings, shape: ModelShape, trained: 
     kept_models = (steps // keep_models.every if keep_models.every else 0) + (1 if keep_models.best else 0)
     changing = _changing_bytes(config, trained)
     # Where engines serve an adapter, only the last step and the kept models are written whole.
-    versions = 1 if serves_adapter(config, settings) else _WEIGHT_VERSIONS
+    held_back = config.packer.max_policy_lag + 1 if config.evaluates else 0  # By an evaluation of earlier weights.
+    versions = 1 if serves_adapter(config, settings) else _WEIGHT_VERSIONS + held_back
     return DiskUse(
         # The oldest is deleted only when the next is complete.
         checkpoints=min(config.checkpoint.keep + 1, math.ceil(steps / config.checkpoint.every)),

@@ -48,7 +48,8 @@ def assert_takes_the_same_calls(now, then):
     positional = [parameter for parameter in then if parameter["kind"] != "KEYWORD_ONLY"]
     assert now[: len(positional)] == positional
     assert [parameter for parameter in then if parameter not in now] == []
-    assert [parameter for parameter in now if parameter not in then and parameter["default"] is None] == []
+    added = [parameter for parameter in now if parameter not in then and parameter["name"] != "self"]
+    assert [each for each in added if each["default"] is None and not each["kind"].startswith("VAR_")] == []
 
 
 @pytest.mark.parametrize(("name", "then"), released("commands"))
