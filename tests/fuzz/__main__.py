@@ -69,11 +69,15 @@ def fuzz(name, seconds, out, scratch):
 
     with atheris.instrument_imports(include=_PACKAGES):
         target = _load(name)
-    for number, parts in enumerate(target.seeds()):
-        (out / "corpus" / f"seed-{number}").write_bytes(mutation.join(parts))
+    seeds = [mutation.join(parts) for parts in target.seeds()]
+    for number, data in enumerate(seeds):
+        (out / "corpus" / f"seed-{number}").write_bytes(data)
 
     def mutate(data, max_size, seed):
-        return mutation.mutate(data, random.Random(seed), lambda part: atheris.Mutate(part, len(part) + 64))[:max_size]
+        rng = random.Random(seed)
+        if rng.random() < 0.3:  # The corpus fills with refused inputs, which one change seldom makes valid again.
+            data = rng.choice(seeds)
+        return mutation.mutate(data, rng, lambda part: atheris.Mutate(part, len(part) + 64))[:max_size]
 
     outcomes, deadline = Counter(), time.process_time() + seconds
 
