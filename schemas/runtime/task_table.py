@@ -4,6 +4,7 @@ The table is in memory that the supervisor owns, so it outlives the worker and c
 a header and then a slot for each job. In the other, `faulthandler` writes the worker's stacks.
 """
 
+import ctypes
 import mmap
 import os
 import signal
@@ -26,6 +27,7 @@ _ON_LOOP, _TURNED_AT = 0, 1
 _HEADER_BYTES = 16
 _SLOT_BYTES = 512
 _MOST_STACK_BYTES = 4 << 20
+_MFD_CLOEXEC = 1
 
 
 class Job(msgspec.Struct, frozen=True):
@@ -59,9 +61,9 @@ class TaskTable:
     @classmethod
     @contextmanager
     def create(cls) -> Iterator[Self]:
-        file = os.memfd_create("rollbus-tasks")
+        file = _file_in_memory("rollbus-tasks")
         os.ftruncate(file, _HEADER_BYTES)
-        table = cls(file, os.memfd_create("rollbus-stacks"))
+        table = cls(file, _file_in_memory("rollbus-stacks"))
         try:
             yield table
         finally:
@@ -114,3 +116,11 @@ class TaskTable:
 
     def stacks(self) -> str:
         return os.pread(self.stacks_file, _MOST_STACK_BYTES, 0).decode(errors="replace")
+
+
+def _file_in_memory(name: str) -> int:
+    """Call the C library itself: a Python that was built against an old one, as conda's is, has no `os.memfd_create`."""
+    file: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if file < 0:
+        raise OSError(ctypes.get_errno(), f"memfd_create failed: {os.strerror(ctypes.get_errno())}")
+    return file

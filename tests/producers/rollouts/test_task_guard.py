@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 import random
 import sys
 
@@ -117,3 +118,13 @@ def test_a_verdict_holds_for_every_turn_of_its_task_until_its_file_is_deleted_or
     later = [Job("env", task, held_out, 999) for held_out in (False, True) for task in range(3)]
     assert [job for job in later if bad_tasks.verdict(job)] == later[:1]
     assert caplog.text.count("env.1.json, which is damaged") == 1
+
+
+def test_a_table_needs_no_memfd_create_in_python_which_condas_builds_lack(monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+
+    with TaskTable.create() as table:
+        table.set_slot(1, JOBS[0])
+
+        assert table.jobs() == {1: JOBS[0]}
+        assert not os.get_inheritable(table.stacks_file)
