@@ -7,7 +7,7 @@ from enum import Enum, auto
 import numpy as np
 
 from deploy.startup.identity import Identity
-from deploy.startup.task_digests import PARTS, Digests
+from deploy.startup.task_digests import PARTS, UNREAD, Digests
 
 _TASKS_NAMED = 5
 
@@ -88,7 +88,8 @@ def _task_changes(keys: list[str], stored: Identity, new: Identity) -> Iterator[
 
 def _differing(before: Digests, after: Digests) -> np.ndarray:
     shared = min(len(before), len(after))
-    return np.flatnonzero(before[:shared] != after[:shared])
+    was, now = before[:shared], after[:shared]
+    return np.flatnonzero((was != now) & (was != UNREAD) & (now != UNREAD))
 
 
 def _is_detail(key: str) -> bool:

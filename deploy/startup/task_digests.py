@@ -16,7 +16,9 @@ from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 from producers.envs.api import Task
 
 PARTS = ("prompts", "answers", "fields")
-_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+UNREAD = 0
+"""The digest of a task that could not be read. It counts as equal to any other."""
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _MAX_DEPTH = 50
 
 Digests = NDArray[np.uint64]
@@ -27,15 +29,22 @@ def digest_tasks(tasks: Sequence[Task]) -> dict[str, Digests]:
     """Checksum every task, by part. The results are the same in every process and on every machine."""
     digests = array("Q")
     for index in range(len(tasks)):
-        task = tasks[index]
-        # An environment may bring a class of its own, which needs only a prompt.
-        digests.extend(map(_digest, (task.prompt, getattr(task, "answer", None), getattr(task, "fields", None))))
+        digests.extend(_digest_task(tasks, index))
     by_task = np.asarray(digests, dtype="<u8").reshape(-1, len(PARTS))
     return {part: by_task[:, column].copy() for column, part in enumerate(PARTS)}
 
 
 def summary(digests: Digests) -> str:
     return xxh3_64_hexdigest(digests.tobytes())
+
+
+def _digest_task(tasks: Sequence[Task], index: int) -> list[int]:
+    try:
+        task = tasks[index]
+        # An environment may bring a class of its own, which needs only a prompt.
+        return [_digest(part) for part in (task.prompt, getattr(task, "answer", None), getattr(task, "fields", None))]
+    except Exception:  # It is loaded only when asked for. A worker drops its group, and names the error.
+        return [UNREAD] * len(PARTS)
 
 
 def _digest(value: Any) -> int:

@@ -11,6 +11,8 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel
 
+from deploy.startup.changes import find_changes
+from deploy.startup.identity import Identity
 from deploy.startup.task_digests import digest_tasks, summary
 from producers.envs.api import Task
 
@@ -72,3 +74,33 @@ def test_another_process_with_another_hash_seed_gets_the_same_digests():
 def test_digests_stay_as_stored_runs_have_them():
     """A change of this value means that stored runs can no longer be resumed."""
     assert summary(digests()) == "862236e188245357"
+
+
+def test_an_address_in_capitals_does_not_count():
+    generators = [np.random.default_rng(0) for _ in range(8)]
+
+    assert len(set(digest_tasks([Task("?", each) for each in generators])["answers"])) == 1
+
+
+class Loaded:
+    """Tasks that are loaded when they are asked for. A missing one cannot be."""
+
+    def __init__(self, answers):
+        self.answers = answers
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        return Task("?", self.answers[index])
+
+
+def test_a_task_that_cannot_be_read_refuses_neither_a_launch_nor_a_resume():
+    def identity(answers):
+        digests = {f"env.e.{part}": each for part, each in digest_tasks(Loaded(answers)).items()}
+        return Identity({key: summary(each) for key, each in digests.items()}, digests)
+
+    whole, one_missing = identity({0: "a", 1: "b", 2: "c"}), identity({0: "a", 2: "c"})
+
+    assert find_changes(whole, one_missing) == find_changes(one_missing, whole) == []
+    assert [change.tasks for change in find_changes(one_missing, identity({0: "a", 1: "b", 2: "d"}))] == [(2,)]
