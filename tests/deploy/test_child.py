@@ -58,3 +58,35 @@ async def test_a_shielded_service_outlives_any_sigterm_but_its_parents(tmp_path)
     finally:
         child.kill()
         await child.wait(60)
+
+
+WITH_HELPERS = """
+import multiprocessing, signal, subprocess, time
+from schemas.runtime.shielding import obey_parents_sigterm
+obey_parents_sigterm()
+
+program = subprocess.Popen(["sleep", "600"])
+program.terminate()
+codes = [program.wait(30)]
+for method in "fork", "spawn", "spawn":
+    helper = multiprocessing.get_context(method).Process(target=time.sleep, args=[600])
+    helper.start()
+    helper.terminate()
+    helper.join(30)
+    codes.append(helper.exitcode)
+    helper.kill()
+signal.raise_signal(signal.SIGTERM)
+print(codes, flush=True)
+"""
+
+
+async def test_a_shielded_service_can_end_its_own_helpers_and_starting_them_leaves_it_shielded(tmp_path):
+    with (tmp_path / "lifeline").open("w") as lifeline:
+        command = [sys.executable, "-c", WITH_HELPERS]
+        child = await Child.start(command, {}, tmp_path / "log", lifeline=lifeline.fileno(), shielded=True)
+    try:
+        assert await child.wait(180) == 0
+        assert str([-signal.SIGTERM.value] * 4) in child.last_lines()
+    finally:
+        child.kill()
+        await child.wait(60)
