@@ -35,12 +35,14 @@ async def pool_of_one(tmp_path, note):
 
     async def make(**limits):
         (tmp_path / "mine.py").write_text(REWARD)
-        reward = Reward(f"{tmp_path}/mine.py:f", {}, RolloutsConfig(reward_processes=1, **limits), key="reward")
+        config = RolloutsConfig(reward_processes=1, **limits)
+        reward = Reward(f"{tmp_path}/mine.py:f", {}, config, key="reward")
         await stack.enter_async_context(reward)
 
         async def run(code=""):
             return int(await reward.score(Reply(code, "stop"), Task("", str(note))))
 
+        run.config = config
         return run
 
     async with AsyncExitStack() as stack:
@@ -65,7 +67,7 @@ async def test_a_process_that_is_killed_idle_or_busy_is_replaced_and_costs_no_gr
 
 @pytest.mark.parametrize("end", ["times out", "is cancelled"])
 async def test_a_call_that_does_not_return_takes_its_children_with_it(pool_of_one, note, end):
-    run = await pool_of_one(reward_timeout_s=2 if end == "times out" else 600)
+    run = await pool_of_one(reward_timeout_s=600)
     start_children = """
 own_session = subprocess.Popen(["sleep", "600"], start_new_session=True).pid
 orphan = subprocess.check_output("sleep 600 >/dev/null & echo $!", shell=True, text=True)
@@ -76,6 +78,8 @@ note.write_text(f"{own_session} {orphan} {child.pid}")
     pid = await run(start_children)
     processes = [psutil.Process(int(each)) for each in [pid, *note.read_text().split()]]
     note.unlink()
+    if end == "times out":  # Only now, since a slow machine may take any time to start the children.
+        vars(run.config)["reward_timeout_s"] = 0.2
 
     hanging = asyncio.create_task(run("note.touch(); time.sleep(600)"))
     if end == "is cancelled":
