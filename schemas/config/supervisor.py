@@ -13,7 +13,7 @@ class SupervisorConfig(Section):
     collective_timeout_s: PositiveFloat = 1800
     """How long a trainer rank waits for the others in a collective, before it fails and all ranks restart. It must cover the slowest rank's loading of the model and writing of a checkpoint."""
     hang_timeout_s: PositiveFloat | None = None
-    """Restart a trainer whose training thread has [made no progress](training.md#a-trainer-that-hangs) for this long. It must cover one micro-batch's passes. Unset: `collective_timeout_s`."""
+    """Restart a trainer whose training thread has [made no progress](training.md#a-trainer-that-hangs) for this long. It must cover one micro-batch's passes, and a rank's longest wait for another rank or for the disk. Unset: `collective_timeout_s`."""
     max_restarts: NonNegativeInt = 8
     """End the run when one process needs more restarts than this within `restart_window_s`."""
     restart_window_s: PositiveFloat = 1800
