@@ -57,8 +57,11 @@ test-gpu: $(if $(HAS_DRIVER),setup-gpu,setup)
 rehearse-gpu: setup .venv-vllm/.installed
 	$(BIN)/pytest -m rehearsal tests/gpu
 
+# Each seed mounts a small disk to fill. In namespaces of its own that needs no root, and no mount can be left behind.
+# Two seeds run at once, since a run spends much of its time waiting for time-outs.
 chaos: setup
-	$(BIN)/pytest -m chaos --capture=no tests/deploy/test_chaos.py
+	mkdir -p runs
+	unshare --map-root-user --mount $(BIN)/pytest --numprocesses 2 --maxschedchunk 1 -m chaos --verbose --basetemp runs/chaos tests/chaos
 
 FUZZ_SECONDS ?= 60
 fuzz: $(VENV)/.installed

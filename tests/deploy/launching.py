@@ -73,14 +73,25 @@ def recorded(run, kind):
 
 
 class Launch:
-    def __init__(self, out, *overrides, command=TWO_ENGINE_DEMO, faults=None, stdout=None, stand_ins=False, under=()):
+    def __init__(
+        self,
+        out,
+        *overrides,
+        command=TWO_ENGINE_DEMO,
+        faults=None,
+        stdout=None,
+        stand_ins=False,
+        under=(),
+        program=None,
+    ):
         self.out = out
         self.tmp = out.with_name(f"{out.name} tmp")
         self.tmp.mkdir(exist_ok=True)
         for name, fault in (faults or {}).items():
             self.inject(name, fault)
         self._output = self.tmp.with_name(f"output-{time.monotonic_ns()}")
-        program = [Path(__file__).with_name("with_stand_ins.py")] if stand_ins else ["-m", "deploy"]
+        script = Path(__file__).with_name("with_stand_ins.py") if stand_ins else program
+        program = [script] if script else ["-m", "deploy"]
         # Importing transformers' models makes torch create this cache. `tmp` is to hold only what rollbus leaves.
         torch_cache = {"TORCHINDUCTOR_CACHE_DIR": str(out.with_name("torch-cache"))}
         with self._output.open("w") as output:
