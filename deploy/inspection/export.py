@@ -32,7 +32,9 @@ def _rollout_lines(
         if not isinstance(outcome.result, GroupFinished):
             continue
         is_unreadable = outcome.drop is not None and outcome.drop.reason in ("malformed", "payload_lost")
-        if is_unreadable or not history.has_payload(outcome.result):
+        # A power cut can leave holes in a payload's file, and only a group that is trained on is then sampled again.
+        is_there = history.files.is_whole if outcome.step is None else history.files.has
+        if is_unreadable or not is_there(outcome.result.payload):
             left_out += 1
         else:
             yield from map(json.dumps, rollout_views(history, outcome, decode, routes=routes))

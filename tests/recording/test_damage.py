@@ -3,7 +3,10 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 
+from bus.payloads import PayloadFiles
+from bus.recording.history import History
 from bus.recording.reader import Recording
 from bus.recording.segments import Record, Segments, segment_and_offset
 from bus.recording.writer import RecordingWriter
@@ -50,6 +53,19 @@ def test_a_hole_in_the_unsynced_tail_leaves_the_steps_before_it_to_every_command
     assert [entry["step"] for entry in timeline if entry["kind"] == "step"] == [1, 2, 3, 4]
     assert "the books balance" in rollbus("audit", recording)
     assert "steps 3 to 4" in rollbus("export", recording, "--bundle", "--step", 4, "--out", tmp_path / "bundle")
+
+
+def test_an_export_leaves_out_a_group_that_was_not_trained_on_and_has_a_hole_in_its_payload(recording):
+    run_dir, before = RunDir(recording), rollbus("export", recording)
+    (like, *_), group = History(run_dir).groups_of(1), Recording(run_dir).ledger().opened
+    payload = replace(like.payload, name=f"groups/000000/{group:032x}", inline=None)
+    path = PayloadFiles(run_dir).path(payload)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(bytes(payload.size))
+    events = h.opened(group), replace(like, group=group, payload=payload)
+    RecordingWriter(Recording(run_dir)).begin_segment("next", 0).append(Record(0, event) for event in events)
+
+    assert rollbus("export", recording) == before
 
 
 def test_the_timeline_goes_on_past_a_record_that_it_cannot_read(recording):
