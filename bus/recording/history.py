@@ -122,7 +122,8 @@ class History:
 
     def engines_at(self, step: int) -> list[EngineState]:
         """What each engine served when `step` was committed."""
-        reports = [mark for mark in self._index.marks(EnginesReported.topic) if mark.position < self._end_of(step)]
+        end = self._end_of(step)
+        reports = [mark for mark in self._index.marks(EnginesReported.topic) if mark.position < end]
         return self.recording.event(reports[-1], EnginesReported).engines if reports else []
 
     def totals(self) -> Totals:
