@@ -100,6 +100,8 @@ class Index:
         """The size of the good part of that file."""
         self.lost_tail: str | None = None
         """Why the history ends before the last record that was written, unless that one is merely torn."""
+        self.lost_checkpoints: set[int] = set()
+        """The steps of the checkpoints that the index's file has, beyond the end of the recording."""
 
     @classmethod
     def load(cls, run_dir: RunDir) -> "Index":
@@ -109,8 +111,12 @@ class Index:
         end = segments.end()  # After the parts, so that a live recorder cannot put them ahead of it.
         for part, size in parts:
             if part.progress.end > end:
-                index.lost_tail = f"{segments.path(segment_and_offset(part.progress.end)[0])} has lost its end"
-                break
+                cut_short = segments.path(segment_and_offset(part.progress.end)[0])
+                index.lost_tail = index.lost_tail or f"{cut_short} has lost its end"
+                index.lost_checkpoints |= {
+                    mark.step for mark in part.marks if mark.topic == CheckpointSaved.topic and mark.position >= end
+                }
+                continue
             index.all_marks += part.marks
             index.abandon(part.abandoned)
             index.progress, index.saved_end, index.saved_bytes = part.progress, part.progress.end, size

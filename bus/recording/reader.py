@@ -96,7 +96,9 @@ class Recording:
 
         That is each record since the groups were opened that `step` left pending, and the earlier ones in effect.
         """
-        manifest = self.manifests().get(step)
+        # If damage hides the step's own manifest, the one before keeps the reading from older damage.
+        manifests = self.manifests()
+        manifest = manifests.get(max((number for number in manifests if number <= step), default=0))
         start = self.index.before_opening(manifest.first_pending, latest=manifest.position) if manifest else BEGINNING
         topics = {mark.topic for mark in self.index.all_marks} - {StepCommitted.topic, DAMAGE}
         earlier = [mark for mark in self.index.marks(*topics) if mark.position < start]

@@ -7,8 +7,9 @@ written over: a later header says which records no longer count.
 A record's *position* is its segment's number and its offset there, as one integer that grows along the recording.
 """
 
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, BinaryIO, NamedTuple, TypeVar
 
@@ -53,6 +54,8 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     """Formats 1 and 2: the earlier records that no longer count, numbered from 1 over all segments."""
     abandoned_stretches: list[Stretch] = []
     """The earlier records that no longer count, because they or their input were lost."""
+    previous_bytes: int = 0
+    """The size of the segment before, which shows if that one has since lost its end. 0 in formats 1 and 2."""
 
 
 class Record(msgspec.Struct, frozen=True, array_like=True):
@@ -135,11 +138,27 @@ class Segments:
         for segment in range(first, segment_and_offset(stop - 1)[0] + 1):
             path, begins = self.path(segment), position_of(segment, offset)
             if path.exists():
-                with _reading(path), path.open("rb") as file:
-                    yield from _scan_file(file, path, begins, stop)
+                yield from self._scan_segment(begins, stop)
             else:
                 yield Found(begins, position_of(segment + 1), Damage(f"{path} is missing"))
             offset = 0
+
+    def _scan_segment(self, start: int, stop: int) -> Iterator[Found]:
+        segment = segment_and_offset(start)[0]
+        path, following, reached = self.path(segment), position_of(segment + 1), start
+        with _reading(path), path.open("rb") as file:
+            for found in _scan_file(file, path, start, stop):
+                reached = found.end
+                yield found
+            size = os.fstat(file.fileno()).st_size
+        if reached < min(stop, following) and size < max(self._written_bytes(segment), segment_and_offset(start)[1]):
+            yield Found(reached, following, Damage(f"{path} has lost its end"))
+
+    def _written_bytes(self, segment: int) -> int:
+        """How long a segment is known to have been."""
+        with suppress(RecordingError):  # The last segment has none after it.
+            return max(self.header(segment + 1).previous_bytes, len(MAGIC))
+        return 0
 
 
 def decode_or_none(body: bytes | None, kind: type[_T]) -> _T | None:

@@ -46,11 +46,17 @@ class RecordingWriter:
     def begin_segment(self, epoch: str, sequence: int, abandoned: Iterable[Stretch] = ()) -> "RecordingWriter":
         """Begin a segment, whose header abandons these stretches and any torn tail."""
         files, index = self.recording.segments, self._index
-        last = files.last()
+        last, end = files.last(), files.end()
         stretches = list(abandoned)
-        if last and index.progress.end < files.end():
+        if last and index.progress.end < end:
             stretches.append((index.progress.end, position_of(last + 1)))
-        header = Header(format=segments.FORMAT, epoch=epoch, sequence=sequence, abandoned_stretches=stretches)
+        header = Header(
+            format=segments.FORMAT,
+            epoch=epoch,
+            sequence=sequence,
+            abandoned_stretches=stretches,
+            previous_bytes=segment_and_offset(end)[1],
+        )
         path, content = files.path(last + 1), segments.MAGIC + frame(header)
         draft = path.with_suffix(".new")
         with writing(path):
@@ -92,5 +98,7 @@ class RecordingWriter:
             if file.tell() < index.saved_bytes:  # Somebody has deleted it.
                 index.saved_bytes, index.saved_end = 0, segments.BEGINNING
                 part = frame(index.unsaved_part())
-            file.truncate(index.saved_bytes)
+            if file.tell() != index.saved_bytes:
+                file.truncate(index.saved_bytes)
+                sync(path)  # Or a power cut could bring back parts that describe records which are gone.
             index.saved_bytes += file.write(part if index.saved_bytes else index_file.MAGIC + part)

@@ -1,7 +1,8 @@
 """What of a recording goes onto a new broker: everything since the checkpoint's horizon, as far as it has survived."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -27,6 +28,7 @@ from schemas.events import (
     WeightsPublished,
     released,
 )
+from schemas.runtime.mode import read_replay_plan
 
 
 @dataclass
@@ -64,14 +66,17 @@ def plan_refill(recording: Recording, files: PayloadFiles) -> Refill:
     """Work out how much of the history can go on. It writes nothing, and raises `RecordingError` if none can."""
     refill, index = Refill(recording), recording.index
     if index.lost_tail:
+        _check_fallback(recording, index.lost_checkpoints, index.lost_tail)
         _tell_of_cut(refill, index.progress.end, index.lost_tail)
     reports = _unmended_reports(recording)
     for position, report in reports:
         _give_up_checkpoint(refill, report.path, before=position)
     refill.damage += {report.path: replace(report, mended=True) for _, report in reports}.values()
 
-    # A payload that was synced is taken on trust, since its reader checks it, unless one reader has found damage.
-    trusted_before = 0 if reports else index.saved_end
+    # A payload that was synced is taken on trust, since its reader checks it, unless a reader has reported one.
+    run_dir = recording.run_dir
+    is_suspect = any(Path(report.path).is_relative_to(run_dir.relative(run_dir.payloads)) for _, report in reports)
+    trusted_before = 0 if is_suspect else index.saved_end
     while True:
         try:
             refill.ledger, lost = _read_state(recording, files, trusted_before)
@@ -83,7 +88,12 @@ def plan_refill(recording: Recording, files: PayloadFiles) -> Refill:
         refill.abandon(*_built_on(recording, set(lost)))
         refill.ledger = recording.ledger(holds_steps=False)
         problem = f"{len(lost)} of the groups yet to be trained on have lost their payloads, and are sampled again"
-        refill.tell(recording.run_dir.relative(files.path(lost[min(lost)].payload)), problem)
+        refill.tell(run_dir.relative(files.path(lost[min(lost)].payload)), problem)
+    if refill.damage and (replay := read_replay_plan(run_dir)) and refill.ledger.totals.step < replay.last_step:
+        raise RecordingError(
+            f"{run_dir.path / refill.damage[0].path} is damaged or missing, and a replay cannot sample or commit "
+            "anything again; replay into another --out"
+        )
     return refill
 
 
@@ -121,15 +131,24 @@ def _give_up_checkpoint(refill: Refill, path: str, *, before: int) -> None:
 def _cut_at(refill: Refill, damage: Damaged) -> None:
     """End the history at damage that a resume would have to read through."""
     recording = refill.recording
-    step = recording.checkpoint_step()
+    checkpoints = recording.checkpoints()
     refill.abandon((damage.position, position_of(recording.segments.last() + 1)))
-    fallback = recording.checkpoints().get(recording.checkpoint_step())
-    if fallback and fallback.step < step and not _is_on_disk(recording, fallback):
-        raise RecordingError(
-            f"{damage}. The checkpoint of step {step} needs that record, and the one before it is deleted; "
-            "put back a good copy of the file"
-        )
+    _check_fallback(recording, checkpoints, str(damage))
     _tell_of_cut(refill, damage.position, str(damage))
+
+
+def _check_fallback(recording: Recording, steps: Iterable[int], problem: str) -> None:
+    """Refuse a cut that has taken the checkpoints of some of `steps`, unless it leaves one to go on from.
+
+    Step 0 stands in only for a run's first checkpoint.
+    """
+    fallback = recording.checkpoints().get(left := recording.checkpoint_step())
+    lost = [step for step in steps if step > left]
+    if lost and not (_is_on_disk(recording, fallback) if fallback else len(lost) == 1):
+        raise RecordingError(
+            f"{problem}. The checkpoint of step {max(lost)} needs that record, and no checkpoint from before it is on "
+            "the disk; put back a good copy of the file"
+        )
 
 
 def _tell_of_cut(refill: Refill, position: int, problem: str) -> None:

@@ -10,7 +10,7 @@ from bus.recording.reader import Recording
 from bus.recording.segments import MAGIC, Damaged, Header, Record, Segments, segment_and_offset
 from bus.recording.writer import RecordingWriter
 from schemas.errors import RecordingError, RunError
-from schemas.events import DropsCommitted, GroupDropped, GroupFinished, StepCommitted
+from schemas.events import DropsCommitted, EnginesReported, EngineState, GroupDropped, GroupFinished, StepCommitted
 from tests.bus import histories as h
 
 RECORDS = [Record(float(n), h.trained(n), n, digest=2**64 - n) for n in (1, 2, 3)]
@@ -111,6 +111,33 @@ def test_a_recording_that_is_shorter_than_its_index_says_so(run_dir, segment):
     path.write_bytes(path.read_bytes()[: offsets[1]])
 
     assert (records(run_dir), Recording(run_dir).index.lost_tail) == (RECORDS[:1], f"{path} has lost its end")
+
+
+def test_what_the_index_said_of_lost_records_is_gone_from_the_disk_before_writing_goes_on(
+    run_dir, segment, monkeypatch
+):
+    path, offsets = segment
+    RecordingWriter(Recording(run_dir)).sync()
+    path.write_bytes(path.read_bytes()[: offsets[1]])
+    synced = {}
+    monkeypatch.setattr("bus.recording.writer.sync", lambda path: synced.update({path: path.read_bytes()}))
+
+    RecordingWriter(Recording(run_dir))
+
+    assert list(synced) == [run_dir.recording_index]
+    run_dir.recording_index.write_bytes(synced[run_dir.recording_index])
+    assert (Index.load(run_dir).saved_bytes, Index.load(run_dir).lost_tail) == (0, None)
+
+
+def test_a_step_has_the_engines_of_the_last_report_before_its_manifest(run_dir):
+    history, reports = h.History(), [[EngineState("engine", h.weights(step).label)] for step in range(3)]
+    history.step(h.finished(0))
+    history.add(EnginesReported(engines=reports[0]), EnginesReported(engines=reports[1]))
+    history.step(h.finished(1))
+    history.add(EnginesReported(engines=reports[2]))
+    begin(run_dir).append(Record(0, event) for event in history.events)
+
+    assert [History(run_dir).engines_at(step) for step in (1, 2)] == [[], reports[1]]
 
 
 @pytest.mark.usefixtures("segment")

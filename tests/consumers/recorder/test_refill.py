@@ -1,7 +1,10 @@
 """What a refill makes of a run whose files are damaged."""
 
+import os
 import shutil
 
+import msgspec
+import numpy as np
 import pytest
 
 from bus.payloads import PayloadFiles
@@ -13,6 +16,7 @@ from consumers.recorder.refill import plan_refill
 from consumers.recorder.trimming import Retention
 from schemas.errors import RecordingError
 from schemas.events import DamageFound, PauseSet, RunFinished
+from schemas.runtime.mode import ReplayPlan
 from tests.bus import histories as h
 
 
@@ -136,3 +140,88 @@ def test_a_run_without_its_last_weights_is_not_finished(run_dir, writer, has_wei
         run_dir.inside(h.weights(14).path).mkdir(parents=True)
 
     assert refill(run_dir)[0].finished_step == (14 if has_weights else 0)
+
+
+@pytest.mark.usefixtures("writer")
+def test_a_damaged_manifest_of_the_checkpoint_does_not_lead_to_damage_far_behind(run_dir):
+    recording = Recording(run_dir)
+    manifest = recording.record(recording.manifests()[12]).event
+    flip(run_dir, manifest)
+    flip(run_dir, h.finished(0))
+    run_dir.recording_index.unlink()
+
+    ledger, _ = refill(run_dir)
+
+    assert (ledger.checkpoint_step, list(ledger.steps)) == (8, [9, 10, 11])
+
+
+@pytest.mark.parametrize("has_index", [True, False])
+@pytest.mark.parametrize("first_lost", [h.finished(4), h.finished(27)], ids=["far behind", "after the checkpoint"])
+def test_an_earlier_segment_that_ends_too_soon_is_not_taken_as_whole(run_dir, writer, first_lost, has_index):
+    position = next(position for position, record in Recording(run_dir).history() if record.event == first_lost)
+    writer.begin_segment("second", 0).append([Record(0, h.trained(14))])
+    writer.sync()
+    os.truncate(Segments(run_dir).path(1), segment_and_offset(position)[1])
+    if not has_index:
+        run_dir.recording_index.unlink()
+
+    if first_lost.group == 4 and has_index:
+        with pytest.raises(RecordingError, match=r"000001\.log has lost its end"):
+            refill(run_dir)
+    else:
+        ledger, [told] = refill(run_dir)
+        assert "000001.log has lost its end" in told
+        assert ledger.running == dict.fromkeys(range(first_lost.group, first_lost.group // 2 * 2 + 2), "")
+        assert_balanced(run_dir)
+
+
+@pytest.mark.parametrize("last_kept", [2, 6, 10])
+def test_a_recording_that_is_cut_short_of_every_checkpoint_on_the_disk_is_refused(run_dir, writer, last_kept):
+    end = writer.recording.manifests()[last_kept + 1].position
+    os.truncate(writer.path, segment_and_offset(end)[1])
+
+    if last_kept < 8:
+        with pytest.raises(RecordingError, match=r"000001\.log has lost its end\. The checkpoint of step 12 needs"):
+            refill(run_dir)
+    else:
+        assert refill(run_dir)[0].checkpoint_step == 8
+
+
+def add_a_step_with_a_file(run_dir, writer):
+    """Record step 15, of one group whose payload is synced. Returns that payload's file."""
+    files = PayloadFiles(run_dir)
+    payload = files.write(f"groups/000000/{28:032x}", 0, [[np.arange(200, dtype=np.uint8)]])
+    history = h.History(*(record.event for _, record in Recording(run_dir).history()))
+    recorded = len(history.events)
+    history.step(h.finished(28, payload))
+    writer.append(Record(0, event) for event in history.events[recorded:])
+    writer.sync()
+    return files.path(payload)
+
+
+@pytest.mark.parametrize("about_a_payload", [True, False])
+def test_synced_payloads_are_read_only_after_a_report_about_one(run_dir, writer, about_a_payload):
+    path = add_a_step_with_a_file(run_dir, writer)
+    path.write_bytes(bytes(200))
+    reported = run_dir.relative(path) if about_a_payload else h.weights(15).path
+    writer.append([Record(0, DamageFound(path=reported, problem="it is damaged"))])
+
+    assert refill(run_dir)[0].running == ({28: ""} if about_a_payload else {})
+
+
+@pytest.mark.parametrize("lost", ["a payload", "a record", "the tail"])
+def test_a_replay_that_has_lost_a_step_stops_since_nobody_would_commit_it_again(run_dir, writer, lost):
+    path = add_a_step_with_a_file(run_dir, writer)
+    run_dir.replay_plan.write_bytes(msgspec.json.encode(ReplayPlan(first_step=1, last_step=15, recorded={})))
+    flip(run_dir, h.trained(15))  # A replay can make that record again.
+    assert list(refill(run_dir)[0].steps) == [13, 14, 15]
+    if lost == "a payload":
+        path.unlink()
+    elif lost == "a record":
+        flip(run_dir, h.finished(27))
+    else:
+        Segments(run_dir).path(2).unlink()
+        os.truncate(Segments(run_dir).path(1), segment_and_offset(writer.recording.manifests()[15].position)[1])
+
+    with pytest.raises(RecordingError, match="replay into another --out"):
+        refill(run_dir)
