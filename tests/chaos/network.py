@@ -47,10 +47,17 @@ def _choose_link(target, rng, server):
     if not (process := target.rank(rank) if client == "trainer" else target.process(client)):
         return None
 
-    @cache
-    def is_clients(port):
-        with suppress(psutil.Error):
-            return any(connection.laddr.port == port for connection in process.net_connections("tcp4"))
-        return False
+    proxy = target.proxies[name]
+    open_ports, clients_ports = proxy.client_ports(), _ports_of(process)
 
-    return f"{client} from {name}", target.proxies[name], is_clients
+    @cache
+    def is_clients(port):  # Listing a process's ports is slow, so it is repeated only for new connections.
+        return port in (clients_ports if port in open_ports else _ports_of(process))
+
+    return f"{client} from {name}", proxy, is_clients
+
+
+def _ports_of(process):
+    with suppress(psutil.Error):
+        return {connection.laddr.port for connection in process.net_connections("tcp4")}
+    return set()

@@ -35,6 +35,9 @@ class Proxy:
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
 
+    def client_ports(self):
+        return set(self._clients.copy().values())
+
     def partition(self, applies, seconds):
         """Hold back all that these connections carry, new ones too, and deliver it afterwards as TCP would."""
         cut = Cut(applies, time.monotonic() + seconds)
