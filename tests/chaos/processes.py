@@ -47,9 +47,9 @@ def hiccup_in_a_write(target, rng):
     return Fault(f"a rank for {_thaw_soon(rank, rng):.1f} s, in {target.run_dir.relative(draft)}")
 
 
-def tear_a_write(target, rng, folder):
+def tear_a_write(target, rng, folder, patience_s=60):
     """Kill or freeze a rank in the middle of a draft, and leave half of one of the draft's files."""
-    if not (stopped := _stop_in_a_write(target, rng, folder)):
+    if not (stopped := _stop_in_a_write(target, rng, folder, patience_s)):
         return None
     rank, draft = stopped
     with suppress(FileNotFoundError):
@@ -87,14 +87,17 @@ def _thaw_soon(process, rng):
     return seconds
 
 
-def _stop_in_a_write(target, rng, folder):
+def _stop_in_a_write(target, rng, folder, patience_s=60):
     """Have a rank stop in its next draft in `folder`, and check that the newest weights are whole all the same."""
     request = target.notes / f"stop-rank-{rng.randrange(target.config.trainer.ranks)}-in-{folder}"
     answer = target.notes / "stopped"
     answer.unlink(missing_ok=True)
     request.touch()
+    target.within(patience_s, answer.exists)
+    with suppress(FileNotFoundError):  # A rank has taken the request.
+        request.unlink()
+        return None
     if not target.within(60, answer.exists):
-        request.unlink(missing_ok=True)
         return None
     stopped = json.loads(answer.read_text())
     rank = next((process for process in target.descendants() if process.pid == stopped["pid"]), None)

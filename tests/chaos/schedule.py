@@ -84,7 +84,8 @@ class Schedule:
             if self.strike("flip in weights"):
                 break
             time.sleep(1.5)
-        self.strike("torn write", "weights")
+        if not self.strike("torn write", "weights", 2):  # It has no step in hand, and gets none before the restart.
+            self.strike("kill", "trainer")
         self.strike("flip in a checkpoint")
         self.strike("flip in a payload")
         self._target.within(10, lambda: flips.reported_damage(self._target.run_dir, since=began), every_s=0.5)

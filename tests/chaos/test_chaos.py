@@ -74,6 +74,9 @@ def test_a_run_survives_one_fault_of_each_kind_that_needs_no_root(tmp_path, note
                 schedule.recover()
             schedule.damage()
             schedule.recover()
+            if "torn write" in lacking():
+                schedule.strike("torn write", "weights")
+                schedule.recover()
             return schedule.outage(["power cut", "SIGTERM"], FLIPS_WHILE_DOWN, is_last=True)
 
         survive(target, journal, play, lacking, launch)
@@ -111,7 +114,8 @@ def test_a_run_survives_a_hundred_faults(seed, tmp_path, notes, write_model, lau
                 while is_last and lacking() > len(STOPS):
                     light_burst(min(lacking(), 14))
                 stops = [first, *rng.sample([kind for kind in STOPS if kind != first], 2)]
-                last_step = schedule.outage(stops, FLIPS_WHILE_DOWN, is_last=is_last)
+                # A stop often leaves the recording no tail, so a tail that is there gets two flips.
+                last_step = schedule.outage(stops, [*FLIPS_WHILE_DOWN, "flip in the recording"], is_last=is_last)
                 if not is_last:
                     schedule.recover()
             return last_step
