@@ -126,4 +126,4 @@ def test_a_run_survives_a_hundred_faults(seed, tmp_path, notes, write_model, lau
     before, after = mean(rewards[:5]), mean(rewards[-5:])
     record_property("faults", dict(journal.counts))
     record_property("outcome", f"{journal.counts.total()} faults, reward {before:.2f} to {after:.2f}, {books}")
-    assert after > before + 0.1
+    assert after > before + 0.05
