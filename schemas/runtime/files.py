@@ -19,8 +19,9 @@ def write_atomically(path: Path, *parts: bytes | memoryview) -> None:
         with draft.open("wb", buffering=128 << 10) as file:
             file.writelines(parts)
         draft.replace(path)
-    except OSError:
+    except OSError as error:
         draft.unlink(missing_ok=True)
+        error.filename = error.filename or str(path)  # A failed write names no file.
         raise
 
 
@@ -35,8 +36,9 @@ def write_durably(path: Path, data: bytes) -> None:
         draft.write_bytes(data)
         sync(draft)
         draft.replace(path)
-    except OSError:
+    except OSError as error:
         draft.unlink(missing_ok=True)
+        error.filename = error.filename or str(path)  # A failed write names no file.
         raise
     sync(path.parent)
 

@@ -19,7 +19,8 @@ from tests.chaos.schedule import INJECTORS, LIGHT, Schedule
 from tests.chaos.target import Target
 
 FIRST_SEED = int(os.environ.get("CHAOS_SEED", "0"))
-FAULTS_OF_A_SEED = 100
+SEEDS = 6
+FAULTS_OF_A_SEED = 167
 STOPS = ["SIGTERM", "full disk", "power cut"]
 FLIPS_WHILE_DOWN = ["flip in the recording", "flip in the index"]
 
@@ -84,8 +85,8 @@ def test_a_run_survives_one_fault_of_each_kind_that_needs_no_root(tmp_path, note
 
 @pytest.mark.chaos
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + 10), ids="seed{}".format)
-def test_a_run_survives_a_hundred_faults(seed, tmp_path, notes, write_model, launch, record_property):
+@pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + SEEDS), ids="seed{}".format)
+def test_a_run_survives_many_faults_of_every_kind(seed, tmp_path, notes, write_model, launch, record_property):
     rng, journal = random.Random(seed), Journal(tmp_path / "faults.log")
     print(f"the faults are listed in {tmp_path / 'faults.log'}")
 
@@ -105,10 +106,11 @@ def test_a_run_survives_a_hundred_faults(seed, tmp_path, notes, write_model, lau
             first_stops = rng.sample(STOPS, len(STOPS))
             for first in first_stops:
                 light_burst(14)
+                light_burst(14)
                 for burst in [schedule.damage, schedule.crash] if first == "power cut" else [schedule.damage]:
                     burst()
                     time.sleep(rng.uniform(1, 4))  # By then the services' successors are starting.
-                    schedule.light(schedule.draw_light(6))
+                    schedule.light(schedule.draw_light(8))
                     schedule.recover()
                 is_last = first == first_stops[-1]
                 while is_last and lacking() > len(STOPS):
