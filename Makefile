@@ -20,11 +20,12 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 demo: setup
 	$(BIN)/rollbus demo
 
+# In the files' order, so that the long test of tests/chaos does not come last.
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test-runs: setup
-	$(BIN)/pytest --numprocesses 2 -m runs
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m runs
 
 test-full-size: setup
 	$(BIN)/pytest --numprocesses 2 -m full_size tests/full_size

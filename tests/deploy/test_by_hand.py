@@ -21,6 +21,7 @@ SERVICES = [
 ]
 
 
+@pytest.mark.runs
 def test_services_started_before_what_they_need_say_what_they_wait_for_and_then_train(broker, tmp_path):
     out, processes = tmp_path / "run", {}
     with PortClaims() as ports:

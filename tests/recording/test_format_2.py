@@ -41,6 +41,7 @@ def test_it_exports_each_rollouts_parts_and_returns(recording):
         assert rollout["turn_returns"] == pytest.approx([rollout["reward"], rollout["metrics"]["odd"]])
 
 
+@pytest.mark.runs
 def test_it_replays_from_its_checkpoint_to_the_same_losses_without_its_teacher(recording, launch):
     expected = read_metrics(recording)[2:]
     shutil.rmtree(recording / "teacher")
@@ -52,6 +53,7 @@ def test_it_replays_from_its_checkpoint_to_the_same_losses_without_its_teacher(r
         assert [line[name] for line in run.metrics] == pytest.approx([line[name] for line in expected], abs=1e-4)
 
 
+@pytest.mark.runs
 def test_it_resumes(recording, launch):
     run = launch("max_steps=5", command=("run", recording / "config.toml"), out=recording.name)
 

@@ -16,6 +16,9 @@ from tests.consumers.trainer.training import assert_identical, model_for, run_co
 from tests.devices import GPUS, cpu_and_gpus
 from tests.tiny_models import tiny_model
 
+# One process runs them all, since the fixtures do most of the work.
+pytestmark = [pytest.mark.runs, pytest.mark.xdist_group("ranks")]
+
 
 @pytest.fixture(scope="module", params=cpu_and_gpus(2))
 def directory(tmp_path_factory):
