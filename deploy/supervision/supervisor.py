@@ -113,7 +113,7 @@ class Supervisor:
     async def _keep_alive(self, spec: ProcessSpec) -> None:
         """Run one process, restarting it until it has done its job. Raises `RunError` if it cannot."""
         budget = RestartBudget(self._config)
-        tasks = TaskWatch(spec, self._run_dir, self._config.silence_timeout_s, self._kernel_kills)
+        tasks = TaskWatch(spec, self._run_dir, self._config, self._kernel_kills)
         while True:
             await self._wait_for_prerequisites(spec)
             with tasks.one_life():

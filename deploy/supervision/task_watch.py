@@ -14,12 +14,13 @@ from deploy.supervision.blame import Evidence, find_culprit, find_suspects, stac
 from deploy.supervision.child import Child
 from deploy.supervision.failures import ProcessExit
 from deploy.supervision.out_of_memory import KernelKills
+from schemas.config.supervisor import SupervisorConfig
 from schemas.runtime.bad_tasks import BadTasks, Incident
 from schemas.runtime.run_dir import RunDir
 from schemas.runtime.task_table import STACK_SIGNAL, TABLE_VARIABLE, TaskTable
 
-_FREE_RESTARTS = 64
-"""Without the run advancing. If there are more, the fault is not in a few tasks, and they count as other restarts do."""
+_FREE_RESTARTS_FACTOR = 8
+"""Times `supervisor.max_restarts`, without the run advancing. If there are more, the fault is not in a few tasks."""
 _UNSETTLED_KEPT = 128
 _STACK_POLL_S = 0.2
 _STACK_POLLS = 25
@@ -28,13 +29,14 @@ _STACK_POLLS = 25
 class TaskWatch:
     """Follows one process through all of its restarts. It does nothing for one that is no worker or evaluator."""
 
-    def __init__(self, spec: ProcessSpec, run_dir: RunDir, silence_timeout_s: float, kills: KernelKills) -> None:
+    def __init__(self, spec: ProcessSpec, run_dir: RunDir, config: SupervisorConfig, kills: KernelKills) -> None:
         self.env: dict[str, str] = {}
         """The environment variables for the process's present start."""
         self._name = spec.name
         self._runs_tasks = spec.role == "rollouts"
         self._bad_tasks = BadTasks(run_dir)
-        self._silence_timeout_s = silence_timeout_s
+        self._silence_timeout_s = config.silence_timeout_s
+        self._most_free_restarts = _FREE_RESTARTS_FACTOR * config.max_restarts
         self._kills = kills
         self._table: TaskTable | None = None
         self._blocked = False
@@ -97,7 +99,7 @@ class TaskWatch:
         if progress > self._progress:
             self._progress, self._free_restarts = progress, 0
         self._free_restarts += 1
-        return self._free_restarts <= _FREE_RESTARTS
+        return self._free_restarts <= self._most_free_restarts
 
     def _record(self, incident: Incident) -> Incident:
         """Store the incident, with its culprit if it has one, and forget the earlier ones which that explains."""

@@ -133,7 +133,7 @@ def test_at_the_time_limit_a_job_checkpoints_and_is_requeued_onto_an_empty_broke
     assert job.field("Restarts") == "1"
     assert_whole(job, 30)
     assert recorded(job, CheckpointSaved)[0].step < 30
-    assert len(list((job.out / "recording").iterdir())) == 2
+    assert len(list((job.out / "recording").glob("*.log"))) == 2
 
 
 def test_scancel_checkpoints_though_every_process_gets_its_sigterm(submit):

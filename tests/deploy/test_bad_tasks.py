@@ -33,7 +33,7 @@ HERE = Path(__file__).parent
 def worker(run_dir):
     """`await worker.run(*hows)`: supervise `task_runner.py` to its end, and return its drops by task."""
 
-    async def run(*hows, max_restarts=0, silence_timeout_s=600):
+    async def run(*hows, max_restarts=1, silence_timeout_s=600):
         command = [sys.executable, str(HERE / "task_runner.py"), str(run_dir.path), *hows]
         spec = ProcessSpec(
             name="worker",
@@ -104,10 +104,17 @@ async def test_a_worker_that_is_frozen_or_killed_from_outside_blames_no_task(wor
 
 @pytest.mark.runs
 async def test_a_worker_that_tasks_keep_killing_ends_the_run_at_last(worker, monkeypatch):
-    monkeypatch.setattr("deploy.supervision.task_watch._FREE_RESTARTS", 1)
+    monkeypatch.setattr("deploy.supervision.task_watch._FREE_RESTARTS_FACTOR", 1)
 
     with pytest.raises(ProcessFailed, match=r"supervisor\.max_restarts"):
         await worker.run("exits", "exits")
+
+
+async def test_with_no_restart_allowed_a_task_that_kills_its_worker_is_named_and_ends_the_run(worker):
+    with pytest.raises(ProcessFailed, match=r"after 0 restarts \(supervisor\.max_restarts\)"):
+        await worker.run("-", "exits", max_restarts=0)
+
+    assert "task 1 of the environment env" in worker.said[0]
 
 
 @pytest.mark.runs
@@ -118,7 +125,7 @@ def test_a_run_and_its_resume_outlive_bad_tasks_in_training_and_in_evaluation(la
     settings = [
         f"env.reverse={poisoned(10, 7, 'exits')}",
         f"eval.env.held={poisoned(3, 1, 'segfaults')}",
-        *("packer.groups_per_step=8", "rollouts.worker_timeout_s=1", "supervisor.max_restarts=0"),
+        *("packer.groups_per_step=8", "rollouts.worker_timeout_s=1", "supervisor.max_restarts=1"),
     ]
     run = launch(*settings, "max_steps=3")
     assert run.wait() == 0, run.output
