@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing, suppress
 from time import monotonic
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from nats.js.api import AckPolicy, ConsumerConfig, DeliverPolicy
 from nats.js.errors import APIError, NoStreamResponseError, NotFoundError
 from xxhash import xxh3_64_intdigest
 
+from bus.connection import REQUEST_TIMEOUT_S
 from bus.streams import TOO_MANY_CONSUMERS, LogReplaced, Streams
 from schemas.errors import BusError, RunError
 from schemas.events import MAX_EVENT_BYTES, Event, SetAside, decode_event, encode_event
@@ -24,6 +25,9 @@ _PULL_BYTES = 16 << 20
 _PULL_S = 1
 _PULL_EXPIRED = "408"
 _SILENT_PULLS = 4
+_FILL_MESSAGES = 1024
+_FILL_BYTES = 4 << 20
+_FILL_POLL_S = 0.005
 
 logger = logging.getLogger("rollbus.bus")
 
@@ -50,6 +54,26 @@ class Log:
     async def publish(self, event: Event) -> int:
         """Append `event`, perhaps more than once, and return its sequence."""
         return await self._publish(event, None)
+
+    async def fill(self, events: Iterable[Event]) -> int:
+        """Append `events` once each to an empty log that has no other writer, and return their number.
+
+        It awaits no answer for each event, but checks the log's length after each batch. Raises `BusError` if an event
+        is lost on the way, and the log must then be made anew.
+        """
+        count = unconfirmed_bytes = 0
+        for count, event in enumerate(events, start=1):
+            data = _encode(event)
+            try:
+                await self._connection.client.publish(self._prefix + event.subject, data)
+            except (nats.errors.Error, OSError) as error:
+                raise BusError(f"could not fill the log on {self._connection.name}: {error}") from None
+            unconfirmed_bytes += len(data)
+            if count % _FILL_MESSAGES == 0 or unconfirmed_bytes >= _FILL_BYTES:
+                await self._confirm_length(count)
+                unconfirmed_bytes = 0
+        await self._confirm_length(count)
+        return count
 
     async def publish_after(self, event: Event, sequence: int) -> int | None:
         """Append `event` if its subject's last entry is still the one at `sequence` (0 for none).
@@ -103,13 +127,13 @@ class Log:
             return True  # Trimmed, which happens only behind a checkpoint.
         return xxh3_64_intdigest(message.data or b"") == digest
 
-    async def follow(self, subject: str = ">") -> AsyncGenerator[list[Entry], None]:
-        """Yield every entry on `subject`, once and in order, for ever, in batches of what has arrived.
+    async def follow(self, subject: str = ">", *, after: int = 0) -> AsyncGenerator[list[Entry], None]:
+        """Yield every entry on `subject` past the sequence `after`, once and in order, for ever, in batches as they arrive.
 
         Nothing is acknowledged. The reader's place is a number held here, and the server's consumer is made again from
         it whenever anything is amiss.
         """
-        sequence, digest = 0, None
+        sequence, digest = after, None
         while True:
             if not await self.holds(sequence, digest):
                 raise LogReplaced
@@ -138,10 +162,23 @@ class Log:
             return None
         return self._entry(message.seq or 0, 0, message.subject or "", message.data or b"")
 
+    async def _confirm_length(self, count: int) -> None:
+        """Wait while the log grows towards `count` entries, and raise `BusError` unless it ends at exactly that many."""
+        before, grew_at = -1, 0.0
+        while (stored := await self.streams.last_sequence()) < count:
+            if stored > before:
+                before, grew_at = stored, monotonic()
+            elif monotonic() - grew_at > REQUEST_TIMEOUT_S:
+                break
+            await asyncio.sleep(_FILL_POLL_S)
+        if stored != count:
+            raise BusError(
+                f"{self._connection.name} stored {stored} of the {count} events that were sent to fill the log; "
+                "its connection was cut, or its storage is full"
+            )
+
     async def _publish(self, event: Event, headers: dict[str, str] | None) -> int:
-        data = encode_event(event)
-        if len(data) > MAX_EVENT_BYTES:
-            raise EventTooLarge(f"{type(event).__name__} takes {len(data)} bytes, and the limit is {MAX_EVENT_BYTES}")
+        data = _encode(event)
 
         async def send() -> int:
             try:
@@ -230,3 +267,10 @@ class Log:
         if isinstance(event, SetAside):
             logger.warning("set aside a message of %d bytes on %r: %s", event.size, event.found_on, event.reason)
         return Entry(sequence, time, subject, event, xxh3_64_intdigest(data))
+
+
+def _encode(event: Event) -> bytes:
+    data = encode_event(event)
+    if len(data) > MAX_EVENT_BYTES:
+        raise EventTooLarge(f"{type(event).__name__} takes {len(data)} bytes, and the limit is {MAX_EVENT_BYTES}")
+    return data

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable, Iterable, Iterator
 
 from bus.connection import Connection
 from bus.log import Log
@@ -10,16 +11,20 @@ from bus.recording.reader import Recording
 from bus.recording.writer import RecordingWriter
 from bus.streams import Streams, create_streams, find_streams
 from consumers.recorder.refill import plan_refill
-from schemas.events import RunConfigured
+from schemas.events import Event, RunConfigured
 from schemas.runtime.run_dir import RunDir
 
 logger = logging.getLogger("rollbus.recorder")
+Observe = Callable[[int, Event], None]
 
 
 async def open_log(
-    connection: Connection, run_dir: RunDir, config: RunConfigured, *, must_refill: bool = False
+    connection: Connection, run_dir: RunDir, config: RunConfigured, on_refilled: Observe, *, must_refill: bool = False
 ) -> tuple[Streams, RecordingWriter]:
-    """Open the log, with `config` as its config. Returns its streams, and the writer that goes on recording them."""
+    """Open the log, with `config` as its config. Returns its streams, and the writer that goes on recording them.
+
+    `on_refilled` gets each event that a refill puts on the log, with its sequence, so that none has to be read back.
+    """
     recording = Recording(run_dir)
     index = await asyncio.to_thread(lambda: recording.index)
     progress = index.progress
@@ -30,18 +35,17 @@ async def open_log(
             writer.begin_segment(streams.epoch, progress.sequence)
         await _publish_if_new(Log(streams), config)
         return streams, writer
-    return await _refill(connection, recording, config)
+    return await _refill(connection, recording, config, on_refilled)
 
 
 async def _refill(
-    connection: Connection, recording: Recording, config: RunConfigured
+    connection: Connection, recording: Recording, config: RunConfigured, observe: Observe
 ) -> tuple[Streams, RecordingWriter]:
     # Planned first: if the recording cannot be read, what the broker still has is left alone.
     refill = await asyncio.to_thread(plan_refill, recording, PayloadFiles(recording.run_dir))
-    streams, sequence = await create_streams(connection, recording.run_dir.namespace), 0
+    streams = await create_streams(connection, recording.run_dir.namespace)
     log = Log(streams)
-    for event in refill.events():
-        sequence = await log.publish(event)
+    sequence = await log.fill(_observed(refill.events(), observe))
     writer = RecordingWriter(recording).begin_segment(streams.epoch, sequence, refill.abandoned)
     await _publish_if_new(log, config)
     for damage in refill.damage:
@@ -50,6 +54,12 @@ async def _refill(
     await streams.open()
     logger.info("opened the log with %d recorded events", sequence)
     return streams, writer
+
+
+def _observed(events: Iterable[Event], observe: Observe) -> Iterator[Event]:
+    for sequence, event in enumerate(events, start=1):
+        observe(sequence, event)
+        yield event
 
 
 async def _publish_if_new(log: Log, config: RunConfigured) -> None:

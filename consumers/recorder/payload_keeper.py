@@ -35,12 +35,12 @@ class PayloadKeeper:
         self._syncer.request({payload.name for payload in payloads})
         return [_without_the_broker(event) for event in events]
 
-    def note_recorded(self, events: list[Event]) -> None:
-        """Note events that an earlier recorder kept, and whose payloads it may not have synced.
+    def note_recorded(self, files: set[str]) -> None:
+        """Note the `payload_files` of events that an earlier recorder kept, which it may not have synced.
 
         All of those were written before this recorder began, so one sync of a file covers every payload in it.
         """
-        names = {payload.name for payload in _stored_payloads(events)} - self._noted
+        names = files - self._noted
         self._noted |= names
         self._syncer.request(names)
 
@@ -105,6 +105,10 @@ class _Syncer:
         if not future.exception():
             with self._lock:
                 self._unfinished.remove(future)
+
+
+def payload_files(events: list[Event]) -> set[str]:
+    return {payload.name for payload in _stored_payloads(events)}
 
 
 def _stored_payloads(events: list[Event]) -> list[Payload]:

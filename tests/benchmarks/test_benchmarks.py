@@ -3,12 +3,16 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
 from benchmarks import drops, planning
+from benchmarks.history.building import Shape, build
 from benchmarks.workloads import Arrivals, Workload
+from schemas.runtime.run_dir import RunDir
+from tests.deploy.launching import rollbus
 
 
 def test_the_data_path_runs_and_prints_one_object():
@@ -53,6 +57,15 @@ def test_the_drops_benchmark_finds_that_a_drop_takes_as_many_bytes_in_a_larger_s
     assert result.exit_code == 0, result.output
     small, large = (int(line.split()[1]) for line in result.output.splitlines()[1:])
     assert small <= large < 1.1 * small
+
+
+def test_the_history_benchmark_builds_a_run_whose_books_balance(tmp_path):
+    seed = RunDir(Path(__file__).parents[1] / "data" / "format-3")
+
+    built = build(seed, tmp_path / "run", Shape(steps=5, groups=8, drops=True, checkpoints={3}))
+
+    books = json.loads(rollbus("audit", built.path, "--json"))
+    assert (books["trained"], books["dropped"]) == (40, {"no_signal": 40})
 
 
 def test_a_changed_or_missing_sample_fails_a_benchmark():

@@ -10,7 +10,7 @@ from bus.log import EventTooLarge, Log
 from bus.streams import LogReplaced, create_streams, find_streams
 from schemas.config.bus import BusConfig
 from schemas.errors import BusError
-from schemas.events import MAX_EVENT_BYTES, PauseSet, SetAside
+from schemas.events import MAX_EVENT_BYTES, PauseSet, SetAside, encode_event
 from tests.broker import Broker
 from tests.bus.histories import checkpoint, opened, publish, publish_raw, read_log, trained
 from tests.waiting import eventually
@@ -36,6 +36,33 @@ async def test_a_follower_gets_each_event_once_in_order_beyond_one_pull(streams)
     await publish(log, events)
 
     assert [entry.event for entry in await read_log(log)] == events
+
+
+async def test_a_fill_keeps_its_order_over_many_batches_and_a_follower_can_start_after_it(streams):
+    log = Log(streams)
+    events = [trained(step) for step in range(2100)] + [opened(n, worker="w" * 900_000) for n in range(10)]
+
+    assert await log.fill(events) == len(events)
+
+    assert [entry.event for entry in await read_log(log)] == events
+    await log.publish(PauseSet(paused=True))
+    async with aclosing(log.follow(after=len(events))) as batches:
+        assert await take(batches, 1) == [PauseSet(paused=True)]
+
+
+async def test_a_fill_that_loses_an_event_fails(streams, monkeypatch):
+    client, lost = streams.connection.client, encode_event(trained(1))
+    send = client.publish
+
+    async def lossy(subject, payload=b"", **options):
+        if payload != lost:
+            await send(subject, payload, **options)
+
+    monkeypatch.setattr(client, "publish", lossy)
+    monkeypatch.setattr("bus.log.REQUEST_TIMEOUT_S", 0.5)
+
+    with pytest.raises(BusError, match="stored 2 of the 3 events"):
+        await Log(streams).fill(map(trained, range(3)))
 
 
 async def test_a_follower_of_one_subject_gets_nothing_else(streams):

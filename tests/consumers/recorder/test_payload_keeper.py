@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from bus.payloads import PayloadFiles, PayloadStore
-from consumers.recorder.payload_keeper import PayloadKeeper
+from consumers.recorder.payload_keeper import PayloadKeeper, payload_files
 from schemas.errors import RunError
 from schemas.payload import group_bucket
 from tests.bus import histories as h
@@ -93,7 +93,7 @@ async def test_a_restarted_recorder_syncs_each_file_once(worker, keeper, disk):
     events = [await finished(worker, group, SPILLED) for group in range(20)]
 
     for event in events:
-        keeper.note_recorded([event])
+        keeper.note_recorded(payload_files([event]))
         await asyncio.to_thread(keeper.sync)
 
     assert all(map(disk.has, events))
