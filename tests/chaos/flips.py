@@ -56,15 +56,21 @@ def flip_payload(target, rng):
     return Fault(f"group {result.group}, byte {offset} of {result.payload.name}", put_back_and_see_if_given_up)
 
 
-def flip_recording(target, rng):
-    """Flip a byte of a record after the last checkpoint's, in the last segment of a run that is down."""
-    segments, tail = Segments(target.run_dir), []
+def recording_tail(run_dir):
+    """The whole records after the last checkpoint's, in the last segment."""
+    segments, tail = Segments(run_dir), []
     for found in segments.scan(BEGINNING, segments.end()):
         if segment_and_offset(found.start)[0] < segments.last():
             continue
         if not isinstance(found.content, Record):  # A power cut has ended the history here.
             break
         tail = [] if isinstance(found.content.event, CheckpointSaved) else [*tail, found]
+    return tail
+
+
+def flip_recording(target, rng):
+    """Flip a byte of the recording's tail, in a run that is down."""
+    segments, tail = Segments(target.run_dir), recording_tail(target.run_dir)
     if not tail:
         return None
     found = rng.choice(tail)

@@ -12,6 +12,8 @@ from contextlib import suppress
 
 import psutil
 
+from bus.recording.segments import Segments, segment_and_offset
+from tests.chaos.flips import recording_tail
 from tests.chaos.journal import Fault
 from tests.chaos.site.sitecustomize import describe
 from tests.deploy.launching import alive
@@ -21,23 +23,36 @@ PAGE_BYTES = 4096
 FATES = ["kept", "lost", "cut", "zeroed", "holed"]
 
 
-def cut_power(target, rng):
-    """A run that has just stopped is struck too: what it wrote last is not on the disk yet."""
+def cut_power(target, rng, spares_a_record=False):
+    """A run that has just stopped is struck too: what it wrote last is not on the disk yet.
+
+    With `spares_a_record`, the kernel has by chance written the first record after the checkpoint's, for a flip to strike.
+    """
     if was_running := target.is_running:
         _kill_everything(target)
     step = target.furthest_step()
     for scratch in target.launch.tmp.glob("rollbus-*"):
         shutil.rmtree(scratch, ignore_errors=True)
-    fates = lose_unsynced(target.run_dir.path, target.notes / "fsyncs", rng)
+    written_back = {}
+    if spares_a_record and (tail := recording_tail(target.run_dir)):
+        segment, offset = segment_and_offset(tail[0].end)
+        written_back[Segments(target.run_dir).path(segment)] = offset
+    fates = lose_unsynced(target.run_dir.path, target.notes / "fsyncs", rng, written_back)
     target.damaged |= {path.parent for path in fates if path.is_relative_to(target.run_dir.weights)}
     recording = [f"{path.name} {fate}" for path, fate in fates.items() if path.parent == target.run_dir.recording]
     when = "at" if was_running else "after the stop at"
     return Fault(f"{when} step {step}; unsynced files: {dict(Counter(fates.values()))}, of the recording {recording}")
 
 
-def lose_unsynced(directory, fsyncs, rng):
-    """Draw a fate for each file that has unsynced bytes, and return the fates. What is left then counts as synced."""
+def lose_unsynced(directory, fsyncs, rng, written_back=None):
+    """Draw a fate for each file that has unsynced bytes, and return the fates. What is left then counts as synced.
+
+    `written_back` says how many bytes of some files have reached the disk without a sync.
+    """
     synced = dict(map(json.loads, fsyncs.read_text().splitlines())) if fsyncs.exists() else {}
+    for path, size in (written_back or {}).items():
+        identity, _ = _describe(path)
+        synced[identity] = max(size, synced.get(identity, 0))
     fates, seen = {}, set()
     for path in sorted(path for path in directory.rglob("*") if path.is_file()):
         identity, size = _describe(path)

@@ -99,11 +99,11 @@ class Schedule:
         else:
             self.strike(self._rng.choice(["kill", "freeze"]), "trainer")
 
-    def outage(self, stops, flipped, *, is_last=False):
+    def outage(self, stops, flipped, *, is_last=False, spares_a_record=False):
         """End the run with the first of `stops`. Each later one ends a resume that is starting. Then resume for good.
 
         The `flipped` kinds follow the power cut, which could otherwise wipe them out. If the outage `is_last`, the
-        resume gets a last step, which is returned.
+        resume gets a last step, which is returned. `spares_a_record` is for the power cut.
         """
         target = self._target
         for kind in stops:
@@ -114,7 +114,7 @@ class Schedule:
                 self.strike(kind, kind != stops[0])
             else:
                 time.sleep(self._rng.uniform(0, 2))
-                self.strike(kind)
+                self.strike(kind, *([spares_a_record] if kind == "power cut" else []))
             if kind == "power cut":
                 for flip in flipped:
                     self.strike(flip)

@@ -78,7 +78,7 @@ def test_a_run_survives_one_fault_of_each_kind_that_needs_no_root(tmp_path, note
             if "torn write" in lacking():
                 schedule.strike("torn write", "weights")
                 schedule.recover()
-            return schedule.outage(["power cut", "SIGTERM"], FLIPS_WHILE_DOWN, is_last=True)
+            return schedule.outage(["power cut", "SIGTERM"], FLIPS_WHILE_DOWN, is_last=True, spares_a_record=True)
 
         survive(target, journal, play, lacking, launch)
 
