@@ -27,6 +27,7 @@ from bus.recording.segments import (
     Stretch,
     decode_or_none,
     position_of,
+    reach_past,
     segment_and_offset,
 )
 from schemas.errors import RecordingError
@@ -262,7 +263,11 @@ def _read_parts(run_dir: RunDir) -> Iterator[tuple[SavedPart, int]]:
             return
         end = BEGINNING
         while (part := decode_or_none(read_frame(file), SavedPart)) and part.start == end:
-            if part.progress.format > FORMAT or part.progress.end < end:
+            if (
+                part.progress.format > FORMAT
+                or part.progress.end < end
+                or reach_past(part.abandoned, part.progress.end)
+            ):
                 return
             end = part.progress.end
             yield part, file.tell()

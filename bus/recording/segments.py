@@ -42,6 +42,11 @@ def segment_and_offset(position: int) -> tuple[int, int]:
     return divmod(position, 1 << _OFFSET_BITS)
 
 
+def reach_past(stretches: list[Stretch], position: int) -> bool:
+    """If abandoned stretches did, records that are yet to be written would not count."""
+    return any(stop > position for _, stop in stretches)
+
+
 BEGINNING = position_of(1)
 
 
@@ -124,7 +129,8 @@ class Segments:
             raise RecordingError(
                 f"{path} has format {version.format}, and this rollbus reads up to {FORMAT}; upgrade it"
             )
-        if (header := decode_or_none(body, Header)) is None:
+        header = decode_or_none(body, Header)
+        if header is None or reach_past(header.abandoned_stretches, position_of(segment)):
             raise RecordingError(f"{path} is damaged in its header")
         return header
 

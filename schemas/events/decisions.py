@@ -32,7 +32,7 @@ PLAIN_BATCHING = Batching()
 
 
 class RewardSum(Struct, frozen=True, array_like=True):
-    total: float = 0
+    total: float = 0.0
     rollouts: Count = 0
 
     def plus(self, group: GroupFinished) -> "RewardSum":
@@ -116,7 +116,7 @@ class StepCommitted(BaseEvent, frozen=True, kw_only=True):
     totals: Totals = field(name="books")
     filtered: dict[str, RewardSum] = {}
     """By environment, the rewards of the groups dropped as `no_signal` while this step was filled."""
-    straggler_wait_s: float = 0
+    straggler_wait_s: float = 0.0
     """How long it could have been filled with younger groups, and waited for older ones."""
 
     @property

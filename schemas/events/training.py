@@ -69,7 +69,7 @@ class EngineState(Struct, frozen=True):
     name: str
     label: Label | None
     """None while it cannot serve."""
-    paused_s: float = 0
+    paused_s: float = 0.0
     """How long it stood paused for the update to `label`."""
     problem: str | None = None
     paused: bool = False

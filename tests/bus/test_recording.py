@@ -7,7 +7,7 @@ from bus.recording.frames import frame
 from bus.recording.history import History
 from bus.recording.index import Index
 from bus.recording.reader import Recording
-from bus.recording.segments import MAGIC, Damaged, Header, Record, Segments, segment_and_offset
+from bus.recording.segments import BEGINNING, MAGIC, Damaged, Header, Record, Segments, position_of, segment_and_offset
 from bus.recording.writer import RecordingWriter
 from schemas.errors import RecordingError, RunError
 from schemas.events import DropsCommitted, EnginesReported, EngineState, GroupDropped, GroupFinished, StepCommitted
@@ -103,6 +103,21 @@ def test_a_damaged_header_or_a_missing_segment_is_named(run_dir, segment):
     path.unlink()
     with pytest.raises(RecordingError, match=r"000001\.log is missing"):
         records(run_dir)
+
+
+def test_a_header_that_abandons_what_follows_it_is_damaged(run_dir, segment):
+    begin(run_dir, "next", [(BEGINNING, position_of(3))])
+
+    with pytest.raises(RecordingError, match=r"000002\.log is damaged in its header"):
+        records(run_dir)
+
+
+def test_an_index_that_abandons_what_follows_it_hides_no_record(run_dir, segment):
+    writer = RecordingWriter(Recording(run_dir))
+    writer.recording.index.abandon([(BEGINNING, position_of(2))])
+    writer.sync()
+
+    assert records(run_dir) == RECORDS
 
 
 def test_a_recording_that_is_shorter_than_its_index_says_so(run_dir, segment):

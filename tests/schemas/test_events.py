@@ -3,7 +3,16 @@ import random
 import pytest
 from msgspec import msgpack, to_builtins
 
-from schemas.events import ModelAnnounced, SetAside, decode_event, encode_event, is_label, label_step, new_label
+from schemas.events import (
+    EnginesReported,
+    ModelAnnounced,
+    SetAside,
+    decode_event,
+    encode_event,
+    is_label,
+    label_step,
+    new_label,
+)
 from schemas.routed_experts import MoeLayout
 from tests.bus.histories import checkpoint, finished, random_history, trained, weights
 from tests.fuzz.samples import EVENT_TYPES, random_event
@@ -34,6 +43,14 @@ def test_any_values_of_an_events_fields_come_back_and_no_part_of_it_passes_for_a
         assert decode_event(event.subject, data) == event
         cut = decode_event(event.subject, data[: (size := rng.randrange(len(data)))])
         assert (type(cut), cut.size) == (SetAside, size)
+
+
+def test_a_missing_number_is_recorded_as_it_would_have_been_sent():
+    sent = msgpack.encode({"type": "EnginesReported", "engines": [{"name": "a", "label": None}]})
+    recorded = encode_event(decode_event(EnginesReported.topic, sent))
+
+    assert isinstance(event := decode_event(EnginesReported.topic, recorded), EnginesReported)
+    assert encode_event(event) == recorded
 
 
 def test_a_field_from_a_later_version_is_ignored():
