@@ -1,18 +1,31 @@
 """Admin calls. They go to one engine's own address, never through the router, which would hand them to any engine."""
 
+import asyncio
 import logging
+import uuid
 from dataclasses import dataclass
 from typing import Any, Self
 
 import httpx
 
 from schemas.config.inference import PauseMode
-from schemas.engine_health import LOAD_ADAPTER, OUT_OF_ROTATION, READ_AHEAD, ROTATION_HEADER, RotationWord
+from schemas.engine_health import (
+    CALL_HEADER,
+    LOAD_ADAPTER,
+    OUT_OF_ROTATION,
+    READ_AHEAD,
+    ROTATION_HEADER,
+    WITHDRAW,
+    RotationWord,
+)
 from schemas.errors import KNOWN_VLLM, EngineError, RunError
 from schemas.runtime.live import EngineAddress
+from schemas.runtime.tasks import background
 
 logger = logging.getLogger("rollbus.engine_admin")
 _POLL_TIMEOUT_S = 10
+_ASK_AFTER_S = 5.0
+"""How long a call goes unanswered before the engine is asked whether it is working on it."""
 _PERMANENT_STATUSES = {401, 403, 404, 405}
 """Statuses that no retry can change: a wrong credential, or a route that the engine lacks."""
 
@@ -107,7 +120,10 @@ class AdminClient:
     async def _call(self, method: str, path: str, **options: Any) -> httpx.Response:
         engine = f"{self.address.name} at {self.address.url}"
         try:
-            response = await self._http.request(method, path, **options)
+            if method == "POST":
+                response = await self._post(path, **options)
+            else:
+                response = await self._http.request(method, path, **options)
         except httpx.HTTPError as error:
             raise EngineError(f"{engine} did not answer {path}: {str(error) or type(error).__name__}") from None
         if response.status_code != 200 and (path, response.status_code) != ("/health", OUT_OF_ROTATION):
@@ -116,3 +132,23 @@ class AdminClient:
                 raise RunError(f"{refusal}. {KNOWN_VLLM}")
             raise EngineError(refusal)
         return response
+
+    async def _post(self, path: str, **options: Any) -> httpx.Response:
+        """Make a call that may rightly take minutes, so that no time-out could soon reveal a half-open connection."""
+        headers = {CALL_HEADER: uuid.uuid4().hex}
+        async with background(self._fail_if_lost(headers)):
+            return await self._http.post(path, headers=headers, **options)
+
+    async def _fail_if_lost(self, headers: dict[str, str]) -> None:
+        await asyncio.sleep(_ASK_AFTER_S)
+        while not await self._withdraw(headers):
+            await asyncio.sleep(_ASK_AFTER_S)
+        await asyncio.sleep(_ASK_AFTER_S)  # The call may have ended just now, with its answer on the way.
+        raise httpx.NetworkError("the network lost the call or its answer")
+
+    async def _withdraw(self, headers: dict[str, str]) -> bool:
+        try:
+            response = await self._http.delete(WITHDRAW, headers=headers, timeout=_POLL_TIMEOUT_S)
+            return response.json()["withdrawn"] is True
+        except (httpx.HTTPError, ValueError, KeyError, TypeError):  # It is cut off, or lacks rollbus's middleware.
+            return False

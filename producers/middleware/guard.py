@@ -25,10 +25,11 @@ from producers.middleware.asgi import (
     receive_from,
 )
 from producers.middleware.health import CoreWatch, Rotation
+from producers.middleware.open_calls import OpenCalls
 from producers.middleware.read_ahead import read_ahead
 from producers.middleware.route_relay import relay_routes
 from producers.middleware.weight_gate import WATCHED_PATHS, WeightGate, read_call
-from schemas.engine_health import READ_AHEAD, ROTATION_HEADER
+from schemas.engine_health import CALL_HEADER, READ_AHEAD, ROTATION_HEADER, WITHDRAW
 from schemas.errors import ConfigError
 
 CREDENTIAL_FILE_VARIABLE = "ROLLBUS_CREDENTIAL_FILE"
@@ -86,6 +87,7 @@ class EngineMiddleware:
         self._core = CoreWatch(app, float(os.environ.get(STALL_TIMEOUT_VARIABLE, "inf")))
         self._rotation = Rotation(gated=gated)
         self._gate = WeightGate(gated=gated, has_step_zero=has_step_zero)
+        self._open_calls = OpenCalls()
         # A label or a resume must not overtake a load whose caller gave up on it.
         self._admin_lock = asyncio.Lock()
 
@@ -104,9 +106,24 @@ class EngineMiddleware:
                 await error.answer(send)
 
     async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope["path"]
-        if path not in _PUBLIC and not self._authorized(scope):
+        if scope["path"] in _PUBLIC:
+            await self._route(scope, receive, send)
+            return
+        if not self._authorized(scope):
             raise HttpError(401, "This route needs the run's credential as a bearer token.")
+        call_id = header(scope, CALL_HEADER.encode())
+        if scope["method"] == "DELETE" and scope["path"] == WITHDRAW:
+            await answer_json(send, {"withdrawn": self._open_calls.withdraw(call_id)})
+        elif call_id:
+            # A call has arrived only once its body has, which the network may lose by itself.
+            body = await read_body(scope, receive, MAX_BODY_BYTES)
+            with self._open_calls.working_on(call_id):
+                await self._route(scope, receive_from(body, receive), send)
+        else:
+            await self._route(scope, receive, send)
+
+    async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope["path"]
         if path in GENERATION_PATHS:
             self._gate.require_serving()
         elif path == "/health":
