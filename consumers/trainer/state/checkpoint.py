@@ -19,8 +19,11 @@ from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
 
 from consumers.trainer.client.snapshot import Snapshot
 from consumers.trainer.parallel import ParallelDims, local_shard
@@ -104,11 +107,23 @@ def _reason(error: BaseException) -> str:
     return str(error) or type(error).__name__
 
 
+class _Writer(FileSystemWriter):
+    """`torch.save` hides a failed write behind a failed assertion. The cause must be found before the ranks exchange errors."""
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        try:
+            return super().write_data(plan, planner)
+        except RuntimeError as error:
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
+
+
 def _write(state: dict[str, Tensor], step: int, group: dist.ProcessGroup | None, directory: Path) -> None:
     with _as_run_error(f"cannot write the checkpoint of step {step}"):
         # Copying ahead takes a CUDA stream even for tensors on the host. On a new thread that would be GPU 0's.
         on_host = all(local_shard(tensor).is_cpu for tensor in state.values())
-        writer = FileSystemWriter(directory, per_thread_copy_ahead=0) if on_host else FileSystemWriter(directory)
+        writer = _Writer(directory, per_thread_copy_ahead=0) if on_host else _Writer(directory)
         save(state, storage_writer=writer, process_group=group)
 
 

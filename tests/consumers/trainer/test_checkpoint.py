@@ -1,4 +1,7 @@
+import errno
+import io
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -54,6 +57,24 @@ def test_a_trained_tied_weight_is_restored_in_full_precision(tmp_path):
     assert resumed.optimizer.weights()["model.embed_tokens.weight"].dtype == torch.float32
     assert_identical(resumed.optimizer.weights(), learner.optimizer.weights())
     assert_identical(resumed_model.state_dict(), model.state_dict())
+
+
+def test_a_disk_that_is_full_for_a_moment_in_the_middle_of_a_tensor_is_named_as_the_cause(tmp_path, monkeypatch):
+    class FullOnce(io.FileIO):
+        writes = 0
+
+        def write(self, data):
+            self.writes += 1
+            if self.writes == 10:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return super().write(data)
+
+    _, learner = start()
+    learner.train_on(numbered_step(1))
+    monkeypatch.setattr(Path, "open", lambda path, mode: FullOnce(path, mode))
+
+    with pytest.raises(RunError, match=r"cannot write the checkpoint of step 1: .*No space left on device"):
+        save_checkpoint(learner.optimizer, ONE_RANK, 1, tmp_path)
 
 
 def test_a_checkpoint_that_does_not_fit_is_refused_with_the_reason(tmp_path):
