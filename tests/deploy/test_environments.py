@@ -11,7 +11,7 @@ from schemas.runtime.ports import PortClaims
 from tests.deploy.launching import assert_whole, recorded, rollbus
 
 SMALL = ["inference.deployment.engines_per_node=1", "packer.groups_per_step=6", "rollouts.group_size=4"]
-TWO_TURNS = Path(__file__).parents[1] / "producers" / "envs" / "two_turns.py"
+REPEATED_DIGIT = Path(__file__).parents[1] / "producers" / "envs" / "repeated_digit.py"
 
 
 def evaluations(run):
@@ -21,7 +21,7 @@ def evaluations(run):
 @pytest.mark.runs
 def test_a_reasoning_gym_task_and_a_verifiers_environment_train_with_their_routes_replayed(launch):
     gym = ["type=reasoning_gym", "name=chain_sum", "args.size=50", "args.max_digits=1", "args.max_terms=2"]
-    envs = [*(f"env.gym.{each}" for each in gym), "env.vf.type=verifiers", f"env.vf.name={TWO_TURNS}"]
+    envs = [*(f"env.gym.{each}" for each in gym), "env.vf.type=verifiers", f"env.vf.name={REPEATED_DIGIT}"]
     run = launch(
         "max_steps=3", "packer.max_policy_lag=0", "sampling.max_tokens=1", "rollouts.reward_processes=1", *SMALL, *envs
     )

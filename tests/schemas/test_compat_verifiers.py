@@ -4,13 +4,13 @@ import verifiers.v1 as vf
 
 from producers.envs import verifiers_harness
 from schemas.compat import verifiers as compat
-from tests.producers.envs import two_turns
+from tests.producers.envs import repeated_digit
 
 
 def test_taskset_class_finds_the_taskset_of_a_module(monkeypatch):
-    monkeypatch.syspath_prepend(two_turns.__file__.removesuffix("two_turns.py"))
+    monkeypatch.syspath_prepend(repeated_digit.__file__.removesuffix("repeated_digit.py"))
 
-    assert compat.taskset_class("two_turns").__name__ == "Digits"
+    assert compat.taskset_class("repeated_digit").__name__ == "Digits"
 
 
 def test_message_to_wire_gives_an_openai_message():
