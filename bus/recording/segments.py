@@ -43,7 +43,7 @@ def segment_and_offset(position: int) -> tuple[int, int]:
 
 
 def reach_past(stretches: list[Stretch], position: int) -> bool:
-    """If abandoned stretches did, records that are yet to be written would not count."""
+    """Whether any stretch ends after `position`. Abandoning such a one would hide records that are yet to be written."""
     return any(stop > position for _, stop in stretches)
 
 

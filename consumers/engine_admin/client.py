@@ -134,7 +134,7 @@ class AdminClient:
         return response
 
     async def _post(self, path: str, **options: Any) -> httpx.Response:
-        """Make a call that may rightly take minutes, so that no time-out could soon reveal a half-open connection."""
+        """Make a call, and fail if it is lost. A load may take minutes, so a time-out would show that too late."""
         headers = {CALL_HEADER: uuid.uuid4().hex}
         async with background(self._fail_if_lost(headers)):
             return await self._http.post(path, headers=headers, **options)

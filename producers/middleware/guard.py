@@ -1,7 +1,8 @@
 """What rollbus adds to an engine's HTTP server. Stock vLLM loads it with `--middleware`; the embedded engine wraps itself in it.
 
 It guards the admin routes, keeps an engine without valid weights from generating, makes `/health` tell of a hung core,
-reads weights ahead of their load, and carries a prompt's routed experts from the prefill engine to the decode engine.
+says whether an admin call has arrived, reads weights ahead of their load, and carries a prompt's routed experts from
+the prefill engine to the decode engine.
 """
 
 import asyncio

@@ -1,12 +1,10 @@
 """The admin's client against the real middleware, over a connection that goes half open."""
 
 import asyncio
-import socket
 from types import SimpleNamespace
 
 import httpx
 import pytest
-import uvicorn
 
 from consumers.engine_admin.client import AdminClient
 from producers.middleware.asgi import answer_json
@@ -16,6 +14,7 @@ from schemas.errors import EngineError
 from schemas.runtime.live import EngineAddress
 from tests.chaos.proxy import Proxy
 from tests.consumers.engine_admin.mock_engine import MockEngine
+from tests.producers.middleware.serving import listening
 from tests.waiting import eventually
 
 
@@ -26,8 +25,8 @@ def _ask_soon(monkeypatch):
 
 @pytest.fixture
 async def engine():
-    """Its calls wait for `may_answer`. `arrived` has the paths that passed the middleware, and `asked` the others too."""
-    arrived, asked, may_answer = [], [], asyncio.Event()
+    """Its calls wait for `may_answer`. `arrived` has the paths that passed the middleware, `answered` all that ended."""
+    arrived, answered, may_answer = [], [], asyncio.Event()
 
     async def app(scope, receive, send):
         arrived.append(scope["path"])
@@ -38,22 +37,16 @@ async def engine():
 
     async def counted(scope, receive, send):
         await guarded(scope, receive, send)
-        asked.append(scope["path"])
+        answered.append(scope["path"])
 
-    listener = socket.create_server(("127.0.0.1", 0))
-    port = listener.getsockname()[1]
-    server = uvicorn.Server(uvicorn.Config(counted, lifespan="off", ws="none", log_config=None))
-    serving = asyncio.create_task(server.serve([listener]))
-    proxy = await asyncio.to_thread(Proxy, lambda: port)
-    address = EngineAddress("engine-0", f"http://127.0.0.1:{proxy.port}", "both")
-    await eventually(lambda: server.started)
-    may_answer.set()
-    async with AdminClient(address, "key", 900) as client:
-        yield SimpleNamespace(client=client, proxy=proxy, arrived=arrived, asked=asked, may_answer=may_answer)
-    may_answer.set()
-    proxy.close()
-    server.should_exit = True
-    await serving
+    async with listening(counted) as port:
+        proxy = await asyncio.to_thread(Proxy, lambda: port)
+        address = EngineAddress("engine-0", f"http://127.0.0.1:{proxy.port}", "both")
+        may_answer.set()
+        async with AdminClient(address, "key", 900) as client:
+            yield SimpleNamespace(client=client, proxy=proxy, arrived=arrived, answered=answered, may_answer=may_answer)
+        may_answer.set()
+        proxy.close()
 
 
 async def test_a_call_that_is_lost_fails_long_before_its_time_out_and_the_next_one_works(engine):
@@ -82,7 +75,7 @@ async def test_a_call_whose_answer_is_lost_fails_once_the_engine_has_done_it(eng
 async def test_a_slow_call_is_waited_for(engine):
     engine.may_answer.clear()
     call = asyncio.create_task(engine.client.reload("/weights"))
-    await eventually(lambda: engine.asked.count(WITHDRAW) >= 3 or call.done())
+    await eventually(lambda: engine.answered.count(WITHDRAW) >= 3 or call.done())
     engine.may_answer.set()
 
     await call
