@@ -29,10 +29,14 @@ from schemas.events import (
     GroupsOpened,
     ModelAnnounced,
     PauseSet,
+    Rewound,
+    RosterChanged,
     RunConfigured,
     RunFinished,
+    SettingsChanged,
     StepCommitted,
     StepTrained,
+    TasksOrdered,
     Totals,
     WeightsPublished,
     batches_subject,
@@ -80,6 +84,8 @@ class ControlLedger(LedgerPart):
         super().__init__()
         self.wanted: WeightsPublished | None = None
         self.paused = False
+        self.settings: SettingsChanged | None = None
+        self.roster: RosterChanged | None = None
         self.finished_step = 0
         self.finished_early = False
 
@@ -89,6 +95,10 @@ class ControlLedger(LedgerPart):
                 self.wanted = event
             case PauseSet():
                 self.paused = event.paused
+            case SettingsChanged():
+                self.settings = event
+            case RosterChanged():
+                self.roster = event
             case RunFinished():
                 self.finished_step, self.finished_early = event.step, event.early
             case _:
@@ -144,6 +154,7 @@ class Ledger(ControlLedger):
         self.evaluated: Evaluated | None = None
         self.checkpoint: CheckpointSaved | None = None
         self.horizon = Horizon(0, 0, 0)
+        self.task_order: TasksOrdered | None = None
 
         self.totals = Totals()
         self.ends_run = ""
@@ -222,7 +233,9 @@ class Ledger(ControlLedger):
             case ModelAnnounced():
                 self.model = event
                 self.built = {key: built for key, built in self.built.items() if built.batching == event.batching}
-            case RunConfigured():
+            case TasksOrdered():
+                self.task_order = event
+            case RunConfigured() | Rewound():
                 pass  # It counts, so that trimming keeps it.
             case _:
                 return super()._update(event)

@@ -38,6 +38,7 @@ from schemas.events import (
     GroupDropped,
     GroupFinished,
     GroupsOpened,
+    Rewound,
     RunFinished,
     StepCommitted,
     StepTrained,
@@ -195,6 +196,10 @@ class Index:
                 self._mark(found.start, event.topic, event.step, name=event.label)
             case CheckpointSaved():
                 self._mark(found.start, event.topic, event.step, name=event.path)
+            case Rewound():
+                # In a fork, the parent's later groups have no part in the history, and their ids are used again.
+                progress.opened, progress.manifests_until_sure = event.first_group, 0
+                self._mark(found.start, event.topic, event.step)
             case StepTrained() | Evaluated() | RunFinished():
                 self._mark(found.start, event.topic, event.step)
             case _:

@@ -8,7 +8,15 @@ from typing import TypeVar
 from bus.ledger import ControlLedger, Ledger
 from bus.recording.index import DAMAGE, Index, Mark
 from bus.recording.segments import BEGINNING, Damage, Damaged, Record, Segments
-from schemas.events import CheckpointSaved, PauseSet, RunFinished, StepCommitted, WeightsPublished
+from schemas.events import (
+    CheckpointSaved,
+    PauseSet,
+    Rewound,
+    RunFinished,
+    SettingsChanged,
+    StepCommitted,
+    WeightsPublished,
+)
 from schemas.runtime.run_dir import RunDir
 
 logger = logging.getLogger("rollbus")
@@ -73,13 +81,18 @@ class Recording:
     def committed_step(self) -> int:
         return max(self.manifests(), default=0)
 
+    def rewind_at(self, step: int) -> Mark | None:
+        """The last rewind that went back to `step`."""
+        return next((mark for mark in reversed(self.index.marks(Rewound.topic)) if mark.step == step), None)
+
     def labels(self) -> set[str]:
         """Of all the weights that the run has published, also in a history that it has abandoned."""
         return {mark.name for mark in self.index.all_marks if mark.topic == WeightsPublished.topic}
 
     def control(self) -> ControlLedger:
-        """The wanted weights, the pause and the end of the run. It reads three records."""
-        ledger, topics = ControlLedger(), (WeightsPublished.topic, PauseSet.topic, RunFinished.topic)
+        """The wanted weights, the pause, the changed settings and the end of the run. It reads four records."""
+        ledger = ControlLedger()
+        topics = WeightsPublished.topic, PauseSet.topic, SettingsChanged.topic, RunFinished.topic
         for position, record in self.readable(_in_effect(self.index.marks(*topics)), logger.warning):
             ledger.apply(position, record.event.subject, record.event)
         return ledger
@@ -96,15 +109,20 @@ class Recording:
 
         That is each record since the groups were opened that `step` left pending, and the earlier ones in effect.
         """
-        # If damage hides the step's own manifest, the one before keeps the reading from older damage.
-        manifests = self.manifests()
-        manifest = manifests.get(max((number for number in manifests if number <= step), default=0))
-        start = self.index.before_opening(manifest.first_pending, latest=manifest.position) if manifest else BEGINNING
+        start = self._start_for(step)
         topics = {mark.topic for mark in self.index.all_marks} - {StepCommitted.topic, DAMAGE}
         earlier = [mark for mark in self.index.marks(*topics) if mark.position < start]
         # The services say these things again as they start, so damage to one need not stop a run.
         yield from self.readable(_in_effect(earlier), logger.warning)
         yield from self.history(start)
+
+    def _start_for(self, step: int) -> int:
+        if rewind := self.rewind_at(step):  # It left no group pending.
+            return rewind.position
+        # If damage hides the step's own manifest, the one before keeps the reading from older damage.
+        manifests = self.manifests()
+        manifest = manifests.get(max((number for number in manifests if number <= step), default=0))
+        return self.index.before_opening(manifest.first_pending, latest=manifest.position) if manifest else BEGINNING
 
 
 def _in_effect(marks: Iterable[Mark]) -> list[Mark]:

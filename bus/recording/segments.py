@@ -21,7 +21,7 @@ from schemas.events import Event
 from schemas.runtime.run_dir import RunDir
 
 MAGIC = b"rollbus recording\n"
-FORMAT = 3
+FORMAT = 4
 """docs/reliability.md lists what each format adds."""
 
 _OFFSET_BITS = 40

@@ -1,6 +1,6 @@
 """Appending to the recording, and saving its index. A run has one writer at a time."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from bus.recording import index as index_file
@@ -43,8 +43,10 @@ class RecordingWriter:
             return True
         return any(mark.topic == StepCommitted.topic for mark in index.marks_from(index.saved_end))
 
-    def begin_segment(self, epoch: str, sequence: int, abandoned: Iterable[Stretch] = ()) -> "RecordingWriter":
-        """Begin a segment, whose header abandons these stretches and any torn tail."""
+    def begin_segment(
+        self, epoch: str, sequence: int, abandoned: Iterable[Stretch] = (), records: Sequence[Record] = ()
+    ) -> "RecordingWriter":
+        """Begin a segment, whose header abandons these stretches and any torn tail. It appears with `records` in it."""
         files, index = self.recording.segments, self._index
         last, end = files.last(), files.end()
         stretches = list(abandoned)
@@ -58,17 +60,19 @@ class RecordingWriter:
             previous_bytes=segment_and_offset(end)[1],
         )
         path, content = files.path(last + 1), segments.MAGIC + frame(header)
-        draft = path.with_suffix(".new")
+        draft, frames = path.with_suffix(".new"), [frame(record) for record in records]
         with writing(path):
             if last:
                 sync(files.path(last))
-            write_atomically(draft, content)
+            write_atomically(draft, content, *frames)
             sync(draft)
             draft.rename(path)
             sync(path.parent, path.parent.parent)
         index.abandon(stretches)
         index.add_header(last + 1, header)
         index.progress.end, index.lost_tail = position_of(last + 1, len(content)), None
+        for record, data in zip(records, frames, strict=True):
+            index.add(Found(index.progress.end, index.progress.end + len(data), record))
         return self
 
     def append(self, records: Iterable[Record]) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from deploy.cli import doctor, launching, live, recorded
+from deploy.cli import doctor, forking, joining, launching, live, recorded, rescoring, steering
 from deploy.cli.estimate import estimate
 from deploy.cli.verify import verify
 from schemas.errors import RollbusError, first_error
@@ -37,5 +37,8 @@ def main() -> None:
     """Asynchronous reinforcement learning for mixture-of-experts language models."""
 
 
-for _command in (*launching.COMMANDS, estimate, *doctor.COMMANDS, *live.COMMANDS, *recorded.COMMANDS, verify):
-    main.add_command(_command)
+main.add_command(estimate)
+main.add_command(verify)
+for _module in (launching, doctor, live, steering, joining, recorded, forking, rescoring):
+    for _command in _module.COMMANDS:
+        main.add_command(_command)

@@ -1,6 +1,5 @@
-"""Assigns a task to each group. The task depends only on the seed and the group's id, so a resume needs no cursor."""
+"""Assigns a task to each group. It follows from the seed, the group's id and the log's last `TasksOrdered`, if any."""
 
-import heapq
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,9 +14,8 @@ from producers.envs.prompts import Prompts
 from producers.envs.splits import split_value
 from schemas.config.rollouts import EnvConfig, RolloutsConfig
 from schemas.errors import ConfigError
-
-_PERIOD = 1000
-"""The schedule of environments repeats after this many groups, so weights are met to one part in this many."""
+from schemas.events import TasksOrdered
+from schemas.task_order import TaskOrder
 
 
 @dataclass(frozen=True)
@@ -54,17 +52,18 @@ class Mixture:
         self.indices = _not_held_out(envs, self.held_out)
         """By environment, the tasks that train."""
         self._seed = seed
-        self._schedule = _weighted_round_robin(weights) if weights else []
-        self._per_period = {name: count + 1 for name, count in self._schedule}
-        if missing := weights.keys() - self._per_period.keys():
-            raise ConfigError(f"env.{min(missing)}.weight is under a thousandth of the total, so it would never run")
-        self._order = lru_cache(maxsize=2 * len(envs))(self._shuffle)
+        self._task_order = TaskOrder.of(None, weights) if weights else None
+        self._shuffled = lru_cache(maxsize=2 * len(envs))(self._shuffle)
+
+    def follow(self, order: TasksOrdered) -> None:
+        """Assign tasks by `order`, and no longer by the configured weights."""
+        self._task_order = TaskOrder(order.stages)
 
     def assign(self, group: int) -> Assignment:
-        period, turn = divmod(group, _PERIOD)
-        name, count = self._schedule[turn]
-        epoch, position = divmod(period * self._per_period[name] + count, len(self.indices[name]))
-        return Assignment(name, self.envs[name], self.indices[name][self._order(name, epoch)[position]])
+        assert self._task_order, "no environment trains"
+        name, draw = self._task_order.draw(group)
+        epoch, position = divmod(draw, len(self.indices[name]))
+        return Assignment(name, self.envs[name], self.indices[name][self._shuffled(name, epoch)[position]])
 
     def settings(self, env: Environment) -> EnvConfig:
         """Return the config section of an environment, whether it is for training or for evaluation."""
@@ -142,14 +141,3 @@ def _prompt_key(task: Task) -> tuple[str, ...]:
         return (task.prompt.strip(),)
     asked = [message for message in task.prompt if message["role"] != "system"] or task.prompt
     return tuple(str(message.get("content")).strip() for message in asked)
-
-
-def _weighted_round_robin(weights: dict[str, float]) -> list[tuple[str, int]]:
-    """For each place in a period, the environment that gets it, and how many places that one had before."""
-    due = sorted((0.5 / weight, name, 0) for name, weight in weights.items())
-    turns = []
-    for _ in range(_PERIOD):
-        _, name, count = due[0]
-        turns.append((name, count))
-        heapq.heapreplace(due, ((count + 1.5) / weights[name], name, count + 1))
-    return turns

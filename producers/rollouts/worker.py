@@ -17,7 +17,7 @@ from producers.rollouts.starting import ready_runner
 from schemas.config.packer import PackerConfig
 from schemas.config.rollouts import check_temperatures
 from schemas.config.run import RunConfig
-from schemas.events import GroupDropped, GroupFinished, GroupsOpened, StepCommitted
+from schemas.events import GroupDropped, GroupFinished, GroupsOpened, StepCommitted, TasksOrdered
 from schemas.model.teacher import check_teacher_is_used
 from schemas.runtime.tasks import background
 
@@ -49,7 +49,9 @@ class _Worker:
         """Those of the running groups that have no result yet."""
 
     async def run(self) -> None:
-        self._service.observers += [self._stop_if_settled, self._give_up_stale]
+        if self._ledger.task_order:
+            self._runner.mixture.follow(self._ledger.task_order)
+        self._service.observers += [self._stop_if_settled, self._give_up_stale, self._follow_task_order]
         async with background(self._presence.run()), asyncio.TaskGroup() as tasks:
             while True:
                 for group in await self._open(await self._next_groups()):
@@ -116,6 +118,10 @@ class _Worker:
                 drop = DropGroup("bad_reply", f"{cause}; does another run use it?")
                 return await self._runner.dropped(group, drop, attempt)
         return result
+
+    def _follow_task_order(self, entry: Entry) -> None:
+        if isinstance(entry.event, TasksOrdered):
+            self._runner.mixture.follow(entry.event)
 
     def _give_up_stale(self, entry: Entry) -> None:
         """Stop sampling the groups that have a reply from weights too old for the next step, and so for any step."""

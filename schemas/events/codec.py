@@ -7,6 +7,9 @@ from msgspec import msgpack
 from schemas.events.control import CheckpointRequested, DamageFound, PauseSet, RunConfigured, RunFinished, SetAside
 from schemas.events.decisions import BatchesBuilt, DropsCommitted, StepCommitted
 from schemas.events.groups import GroupDropped, GroupFinished, GroupsOpened
+from schemas.events.rewinding import Rewound, TasksOrdered
+from schemas.events.roster import RosterChanged
+from schemas.events.steering import SettingsChanged
 from schemas.events.training import (
     CheckpointSaved,
     EnginesReported,
@@ -33,6 +36,10 @@ Event = (
     | CheckpointRequested
     | RunFinished
     | EnginesReported
+    | SettingsChanged
+    | RosterChanged
+    | TasksOrdered
+    | Rewound
     | DamageFound
     | SetAside
 )

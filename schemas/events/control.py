@@ -9,6 +9,8 @@ class RunConfigured(BaseEvent, frozen=True, kw_only=True):
 
     topic = "config"
     toml: str
+    code: dict[str, str] = {}
+    """By config key, a checksum of the user's code that it names. Empty before format 4, and without a launcher."""
 
 
 class PauseSet(BaseEvent, frozen=True, kw_only=True):

@@ -92,6 +92,8 @@ class GroupFinished(BaseEvent, frozen=True, kw_only=True):
     """The prefixes of equal tokens. None if there are none, and in a group from before they were recorded."""
     route_prefixes: PrefixTree | None = None
     """The prefixes of equal tokens and equal routes. None if those are `token_prefixes`."""
+    engines: list[list[str]] = []
+    """For each rollout, the names of the engines that sampled its turns. Empty before format 4."""
 
     def samples(self) -> Iterator[Sample]:
         return (sample for rollout in self.rollouts for sample in rollout.samples)
@@ -108,6 +110,8 @@ class GroupDropped(BaseEvent, frozen=True, kw_only=True):
     detail: str
     payload: Payload | None = None
     """The task, and what its rollouts had said so far. Only people read it, so the run goes on if it is lost."""
+    engines: list[str] = []
+    """The names of the engines that had answered its requests."""
 
 
 SKIPPED_EASY = "skipped_easy"

@@ -43,7 +43,7 @@ def _random_value(kind, rng):
         case inspect.UnionType():
             return _random_value(rng.choice(kind.types), rng)
         case inspect.ListType() | inspect.VarTupleType():
-            items = [_random_value(kind.item_type, rng) for _ in range(rng.randrange(3))]
+            items = [_random_value(kind.item_type, rng) for _ in range(rng.randrange(kind.min_length or 0, 3))]
             return items if isinstance(kind, inspect.ListType) else tuple(items)
         case inspect.TupleType():
             return tuple(_random_value(item, rng) for item in kind.item_types)
@@ -55,6 +55,8 @@ def _random_value(kind, rng):
             return "".join(rng.choices("a é\0\n日🙂", k=rng.randrange(5)))
         case inspect.IntType():
             return rng.choice([kind.ge or 0, 1, 2, kind.le or 2**63 - 1])
+        case inspect.FloatType() if kind.le:
+            return rng.choice([kind.le, rng.uniform(kind.gt, 1)])
         case inspect.FloatType():
             return rng.choice([0.0, rng.uniform(-1, 1), 1e300, float("inf")])
         case inspect.LiteralType():

@@ -1,0 +1,5 @@
+"""`rollbus fork`."""
+
+import click
+
+COMMANDS: tuple[click.Command, ...] = ()

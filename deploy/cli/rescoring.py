@@ -1,0 +1,5 @@
+"""`rollbus rescore`."""
+
+import click
+
+COMMANDS: tuple[click.Command, ...] = ()

@@ -1,0 +1,5 @@
+"""`rollbus set`."""
+
+import click
+
+COMMANDS: tuple[click.Command, ...] = ()

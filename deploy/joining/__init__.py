@@ -1,0 +1,1 @@
+"""Engines that join a live run, and leave it."""

@@ -1,0 +1,1 @@
+"""Running a new reward over recorded rollouts."""
