@@ -11,6 +11,8 @@ class SettingChange(Struct, frozen=True, kw_only=True):
     """The first step that has `value`."""
     key: str
     value: int | float
+    configured: int | float | None = None
+    """What the run's config said of `key` then, or None if it was unset. A config that says otherwise overrides the change."""
 
 
 class SettingsChanged(BaseEvent, frozen=True, kw_only=True):

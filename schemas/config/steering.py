@@ -1,0 +1,55 @@
+"""The settings that `rollbus set` can change in a live run, and the config that a step has as a result."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+from schemas.config.run import RunConfig
+from schemas.events import SettingChange, SettingsChanged
+
+
+def config_at(config: RunConfig, settings: SettingsChanged | None, step: int) -> RunConfig:
+    """Return `config` as `rollbus set` has changed it for `step`."""
+    return with_values(config, values_at(standing_changes(config, settings), step))
+
+
+def last_step_of(config: RunConfig, settings: SettingsChanged | None) -> int:
+    """Return `max_steps` as `rollbus set` has left it."""
+    lengths = [change.value for change in standing_changes(config, settings) if change.key == "max_steps"]
+    return int(lengths[-1]) if lengths else config.max_steps
+
+
+def standing_changes(config: RunConfig, settings: SettingsChanged | None) -> list[SettingChange]:
+    """List the changes that `config` does not override, in the order in which they were made."""
+    changes = settings.changes if settings else []
+    return [change for change in changes if value_of(config, change.key) == change.configured]
+
+
+def values_at(changes: Iterable[SettingChange], step: int) -> dict[str, int | float]:
+    """By key, the value of the last change that has begun by `step`."""
+    return {change.key: change.value for change in sorted(changes, key=lambda each: each.step) if change.step <= step}
+
+
+def value_of(config: RunConfig, key: str) -> Any:
+    """Look up a dotted key. It gives None for one that is unset or missing."""
+    found: Any = config
+    for part in key.split("."):
+        found = found.get(part) if isinstance(found, dict) else getattr(found, part, None)
+    return found
+
+
+def with_values(config: RunConfig, values: Mapping[str, int | float]) -> RunConfig:
+    """Copy `config` with other values for some dotted keys. It checks nothing."""
+    for key, value in values.items():
+        config = _replaced(config, key.split("."), value)
+    return config
+
+
+def _replaced(section: Any, path: list[str], value: int | float) -> Any:
+    if not path:
+        return value
+    name, *rest = path
+    if isinstance(section, BaseModel):
+        return section.model_copy(update={name: _replaced(getattr(section, name), rest, value)})
+    return {**section, name: _replaced(section.get(name), rest, value)}
