@@ -11,7 +11,7 @@ from statistics import fmean
 import msgspec
 from xxhash import xxh3_64_intdigest
 
-from schemas.events import Event, GroupFinished
+from schemas.events import Event, GroupFinished, Rewound
 from schemas.runtime.files import sync, write_atomically, writing
 from schemas.runtime.run_dir import RunDir
 from schemas.runtime.shared_files import forget_misses
@@ -39,6 +39,8 @@ class TaskRewards:
     def __init__(self, envs: Iterable[str]) -> None:
         """Make an empty table that follows the tasks of `envs`."""
         self._table: _Table = {name: {} for name in envs}
+        self._first_valid: dict[str, int] = {}
+        """By environment, the first group since its reward was last changed."""
 
     def mean_reward(self, env: str, task: int) -> float | None:
         """Return the mean reward of the task's latest group, or None if it has had none."""
@@ -46,7 +48,11 @@ class TaskRewards:
         return latest.mean_reward if latest else None
 
     def note(self, event: Event) -> None:
-        if isinstance(event, GroupFinished) and event.env in self._table and event.rollouts:
+        if isinstance(event, Rewound):
+            for env in self._table.keys() & event.changed_envs:
+                self._first_valid[env] = event.first_group
+                self._forget_invalid(env)
+        elif isinstance(event, GroupFinished) and event.env in self._table and event.rollouts:
             tasks = self._table[event.env]
             if event.task not in tasks or tasks[event.task].group < event.group:
                 tasks[event.task] = _Latest(event.group, fmean(rollout.reward for rollout in event.rollouts))
@@ -74,6 +80,11 @@ class TaskRewards:
                 # Of two results for one group, the saved one came first, and so is the one that counts.
                 if task not in tasks or tasks[task].group <= latest.group:
                     tasks[task] = latest
+            self._forget_invalid(env)
+
+    def _forget_invalid(self, env: str) -> None:
+        first = self._first_valid.get(env, 0)
+        self._table[env] = {task: latest for task, latest in self._table[env].items() if latest.group >= first}
 
 
 def _decode(data: bytes) -> _Table:

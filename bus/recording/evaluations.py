@@ -93,13 +93,13 @@ class EvaluationWriter:
                 file.writelines(json.dumps(msgspec.to_builtins(result)) + "\n" for result in results)
             sync(*self._draft.iterdir(), self._draft)
             # In this order, every line of eval.jsonl has its own directory wherever a crash comes.
-            _write_summaries(run_dir, earlier)
+            write_summaries(run_dir, earlier)
             for step, path in run_dir.saved_evaluations().items():
                 if step > summary.step:
                     shutil.rmtree(path, ignore_errors=True)
             move_into_place(self._draft, self._final)
             sync(self._final.parent)
-            _write_summaries(run_dir, [*earlier, summary])
+            write_summaries(run_dir, [*earlier, summary])
 
 
 def read_summaries(run_dir: RunDir) -> list[Evaluated]:
@@ -163,7 +163,7 @@ def _decode(encoded: _EncodedSample, number: int) -> StoredSample:
     return StoredSample(encoded.sample, columns.from_arrays(encoded.columns, arrays), number)
 
 
-def _write_summaries(run_dir: RunDir, summaries: Sequence[Evaluated]) -> None:
+def write_summaries(run_dir: RunDir, summaries: Sequence[Evaluated]) -> None:
     if summaries or run_dir.evaluations.exists():
         draft = run_dir.evaluations.with_suffix(".new")
         write_atomically(draft, *map(summary_line, summaries))

@@ -5,6 +5,8 @@ import logging
 import time
 from contextlib import aclosing
 
+import msgspec
+
 from bus.connection import connect
 from bus.ledger import Ledger
 from bus.log import Entry
@@ -17,16 +19,28 @@ from consumers.recorder.payload_keeper import PayloadKeeper, payload_files
 from consumers.recorder.trimming import Retention, trim
 from schemas.config.loading import dump_config, dump_shareable_config
 from schemas.config.run import RunConfig
-from schemas.events import BatchesBuilt, CheckpointSaved, DamageFound, Event, PauseSet, RunConfigured, RunFinished
+from schemas.events import (
+    BatchesBuilt,
+    CheckpointSaved,
+    DamageFound,
+    Event,
+    PauseSet,
+    RunConfigured,
+    RunFinished,
+    SettingsChanged,
+    TasksOrdered,
+)
 from schemas.runtime.files import write_atomically, writing
 from schemas.runtime.heartbeat import Heartbeat
 from schemas.runtime.mode import resolve_mode
 from schemas.runtime.run_dir import RunDir
+from schemas.runtime.shared_files import forget_misses
 from schemas.runtime.tasks import background
 
 logger = logging.getLogger("rollbus.recorder")
 _SYNC_GAP_S = 1
 """The recording is synced after each step, but not more often than this."""
+_SYNCED_AT_ONCE = CheckpointSaved, RunFinished, PauseSet, SettingsChanged, TasksOrdered
 
 
 async def record(config: RunConfig, run_dir: RunDir, name: str | None) -> None:
@@ -36,7 +50,8 @@ async def record(config: RunConfig, run_dir: RunDir, name: str | None) -> None:
         if not run_dir.config.exists():
             with writing(run_dir.config):
                 write_atomically(run_dir.config, dump_config(config).encode())
-        configured, must_refill = RunConfigured(toml=dump_shareable_config(config)), False
+        configured = RunConfigured(toml=dump_shareable_config(config), code=_launched_code(run_dir))
+        must_refill = False
         while True:
             state = _State(config, run_dir)
             streams, writer = await open_log(
@@ -49,6 +64,13 @@ async def record(config: RunConfig, run_dir: RunDir, name: str | None) -> None:
                 logger.info("the run finished at step %d", service.ledger.finished_step)
                 return
             must_refill = True
+
+
+def _launched_code(run_dir: RunDir) -> dict[str, str]:
+    forget_misses(run_dir.launched_code, below=run_dir.path)
+    if not run_dir.launched_code.exists():  # The services were started by hand.
+        return {}
+    return msgspec.json.decode(run_dir.launched_code.read_bytes(), type=dict[str, str])
 
 
 class _State:
@@ -105,7 +127,7 @@ class _Recorder:
         for entry in batch:
             service.ledger.apply(entry.sequence, entry.subject, entry.event)
             self._task_rewards.note(entry.event)
-        if any(isinstance(entry.event, CheckpointSaved | RunFinished | PauseSet) for entry in batch):
+        if any(isinstance(entry.event, _SYNCED_AT_ONCE) for entry in batch):
             await self._append_and_trim(records)
         elif records and self._writer.sync_is_due and time.monotonic() > self._synced_at + _SYNC_GAP_S:
             await asyncio.to_thread(self._append_durably, records)

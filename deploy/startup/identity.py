@@ -46,9 +46,8 @@ def identify(config: RunConfig, mixture: Mixture, model_fingerprint: str, teache
         **teacher,
     }
     digests: dict[str, Digests] = {}
-    total = sum(env.weight for env in config.env.values())
     for name, env in config.env.items():
-        settings[f"env.{name}"] = f"{_describe_tasks(mixture, name, env)} with a share of {env.weight / total:.4g}"
+        settings[f"env.{name}"] = _describe_tasks(mixture, name, env)
         settings[f"env.{name}.holdout"] = str(env.holdout)
         digests |= _digests(f"env.{name}", mixture.envs[name], env)
     for name, env in config.eval.env.items():
@@ -84,7 +83,8 @@ def stored_settings(run_dir: RunDir) -> Settings:
             f"{run_dir.identity} is damaged ({error}), so a resume cannot be checked against the run. Restore it from "
             "a copy. Or, if you are sure that the model, the seed, the temperature and the tasks are the run's, delete it"
         ) from None
-    return settings
+    # Before format 4 an environment's share could not change, and so was part of its description.
+    return {key: value.partition(" with a share of ")[0] for key, value in settings.items()}
 
 
 def read_identity(run_dir: RunDir) -> Identity:

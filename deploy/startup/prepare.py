@@ -10,7 +10,8 @@ from deploy.startup.disk_estimate import disk_estimate
 from deploy.startup.final_weights import final_weights, set_aside
 from deploy.startup.identity import Identity
 from deploy.startup.preflight import preflight
-from deploy.startup.resume import adopt, release_bus
+from deploy.startup.resume import adopt, pin_for_services, release_bus
+from deploy.startup.rewinding import configured_event, plan_changed_resume
 from deploy.startup.sampling_notes import sampling_notes
 from deploy.startup.truncation import truncation_warning
 from schemas.config.run import RunConfig
@@ -66,7 +67,7 @@ def prepare_run(
     Returns the config with its models' snapshots, or None if the run has finished already. `job` describes a scheduler's job, for the announcement.
     """
     config, identity = preflight(config, run_dir, mode)
-    if not adopt_unless_finished(config, run_dir, mode, identity, lock):
+    if not adopt_unless_finished(config, run_dir, mode, identity, lock, starting=True):
         return None
     release_bus(config.bus, run_dir)
     location = f"run directory: {run_dir.path}"
@@ -77,11 +78,17 @@ def prepare_run(
 
 
 def adopt_unless_finished(
-    config: RunConfig, run_dir: RunDir, mode: RunMode, identity: Identity | None, lock: LauncherLock | None = None
+    config: RunConfig,
+    run_dir: RunDir,
+    mode: RunMode,
+    identity: Identity | None,
+    lock: LauncherLock | None = None,
+    *,
+    starting: bool = False,
 ) -> bool:
     """Take `lock` and write the config to the directory. If the run has finished already, say so and return False.
 
-    This is all of the sequence that applies when a job is only being queued.
+    This is all of the sequence that applies when a job is only being queued, and so is not yet `starting`.
     """
     weights = final_weights(run_dir, mode) if mode.trains else None
     if weights and not weights.damage:
@@ -89,7 +96,16 @@ def adopt_unless_finished(
         return False
     if lock:
         lock.take()
+    configured = configured_event(config)
+    if mode.generates and (changed := plan_changed_resume(run_dir, config, configured)):
+        for line in changed.lines():
+            say(line)
+        # A queued job can still be cancelled at no cost, unless its config replaces the only record of the old one.
+        if starting or changed.is_against_the_file:
+            changed.carry_out()
     adopt(run_dir, config, identity)
+    if starting:
+        pin_for_services(run_dir, config, configured)
     if weights and lock:
         say(set_aside(weights))
     if mode.generates and (warning := truncation_warning(config)):

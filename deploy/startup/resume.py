@@ -1,6 +1,7 @@
 """Checking that a run directory can be resumed with a config, and writing that config to it."""
 
 import asyncio
+import json
 from contextlib import suppress
 from dataclasses import replace
 
@@ -16,7 +17,7 @@ from schemas.config.bus import BusConfig
 from schemas.config.loading import dump_config
 from schemas.config.run import RunConfig
 from schemas.errors import BusError, RunError
-from schemas.events import label_step
+from schemas.events import RunConfigured, label_step
 from schemas.runtime.files import write_durably
 from schemas.runtime.run_dir import RunDir
 
@@ -24,7 +25,11 @@ from schemas.runtime.run_dir import RunDir
 class ResumeRefused(RunError):
     def __init__(self, run_dir: RunDir, changes: list[Change]) -> None:
         listed = "; and another ".join(map(str, changes))
-        super().__init__(f"cannot resume {run_dir.path} with another {listed}. Change it back, or choose another --out")
+        can_fork = all(change.kind is Kind.RECORDING and change.key != "model.name" for change in changes)
+        fork = "; `rollbus fork` goes on from any step with such a change" if can_fork else ""
+        super().__init__(
+            f"cannot resume {run_dir.path} with another {listed}. Change it back, or choose another --out{fork}"
+        )
         self.changes = changes
 
 
@@ -72,6 +77,12 @@ def adopt(run_dir: RunDir, config: RunConfig, identity: Identity | None) -> None
     if identity:  # First, because without it the outgoing config stands for part of an earlier release's identity.
         write_identity(run_dir, identity)
     write_durably(run_dir.config, dump_config(config).encode())
+
+
+def pin_for_services(run_dir: RunDir, config: RunConfig, configured: RunConfigured) -> None:
+    """Write down what this launch runs, so that a service which restarts takes no later edit for it."""
+    write_durably(run_dir.launched_config, dump_config(config).encode())
+    write_durably(run_dir.launched_code, json.dumps(configured.code).encode())
 
 
 def release_bus(bus: BusConfig, run_dir: RunDir) -> None:

@@ -12,7 +12,7 @@ from bus.service import Service
 from bus.task_rewards import TaskRewards
 from producers.envs.mixture import Assignment
 from schemas.config.rollouts import DifficultyConfig
-from schemas.events import SKIPPED_EASY, SKIPPED_HARD, GroupDropped, GroupFinished
+from schemas.events import SKIPPED_EASY, SKIPPED_HARD, GroupDropped, GroupFinished, Rewound
 
 
 class DifficultySampler:
@@ -27,8 +27,9 @@ class DifficultySampler:
         if not self._settings:
             return
         service.observers.append(lambda entry: self.rewards.note(entry.event))
-        async for entry in service.log.read(GroupFinished.topic):
-            self.rewards.note(entry.event)
+        for topic in GroupFinished.topic, Rewound.topic:
+            async for entry in service.log.read(topic):
+                self.rewards.note(entry.event)
         # Last, because the recorder saves whatever it trims from the log before it does so.
         self.rewards.load(service.run_dir)
 

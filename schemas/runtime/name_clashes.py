@@ -4,15 +4,12 @@ Their names are common ones, and they are imported before any user's code. So `i
 rollbus's package, and not the `schemas.py` beside that reward.
 """
 
-import ast
-from collections.abc import Iterator
-from contextlib import suppress
-from itertools import accumulate
 from pathlib import Path
+
+from schemas.runtime.imports import files_that_run, imported_names
 
 OWN_PACKAGES = ("schemas", "bus", "router", "producers", "consumers", "deploy")
 _ROOT = Path(__file__).resolve().parents[2]
-_NEVER_TRUE_ON_IMPORT = {"__name__ == '__main__'", "TYPE_CHECKING", "typing.TYPE_CHECKING"}
 
 
 def find_name_clash(script: Path, directory: Path) -> str | None:
@@ -23,10 +20,10 @@ def find_name_clash(script: Path, directory: Path) -> str | None:
     unread, seen = [script], {script}
     while unread:
         file = unread.pop()
-        for name in _imported_names(file, directory):
+        for name in imported_names(file, directory):
             package = name.partition(".")[0]
             if package not in OWN_PACKAGES:
-                new = set(_files_that_run(directory, name)) - seen
+                new = set(files_that_run(directory, name)) - seen
                 unread += new
                 seen |= new
             elif (hidden := _module_path(directory, package)) and not _means_ours(name, directory):
@@ -45,27 +42,3 @@ def _module_path(directory: Path, module: str) -> Path | None:
         return file
     package = directory / module
     return package if package.is_dir() and any(package.glob("*.py")) else None
-
-
-def _files_that_run(directory: Path, name: str) -> Iterator[Path]:
-    """Yield the files in `directory` that importing `name` runs."""
-    for module in accumulate(name.split("."), lambda package, part: f"{package}/{part}"):
-        yield from filter(Path.is_file, [directory / f"{module}.py", directory / module / "__init__.py"])
-
-
-def _imported_names(file: Path, directory: Path) -> Iterator[str]:
-    """Yield `a.b` for both `import a.b` and `from a import b`, inside functions too."""
-    nodes: list[ast.AST] = []
-    with suppress(OSError, SyntaxError, ValueError):  # Importing the file reports these.
-        nodes.append(ast.parse(file.read_bytes()))
-    while nodes:
-        match node := nodes.pop():
-            case ast.If() if ast.unparse(node.test) in _NEVER_TRUE_ON_IMPORT:
-                nodes += node.orelse
-            case ast.Import():
-                yield from (alias.name for alias in node.names)
-            case ast.ImportFrom():
-                package = list(file.relative_to(directory).parts[: -node.level]) if node.level else []
-                yield from (".".join(filter(None, [*package, node.module, alias.name])) for alias in node.names)
-            case _:
-                nodes += ast.iter_child_nodes(node)

@@ -59,6 +59,8 @@ class RunDir:
         self.addresses = self.live / "addresses.json"
         self.launched_config = self.live / "config.toml"
         """The config as the launcher adopted it, which no edit of `config.toml` reaches."""
+        self.launched_code = self.live / "code.json"
+        """The checksums of the user's code when the launcher started, for the recorder to put on the log."""
         self.joined = self.path / "joined"
         """Holds a directory for each inference job that has joined the run, with its logs."""
         self.before_submit = self.live / "before-submit.msgpack"
@@ -115,6 +117,14 @@ class RunDir:
 
     def kept_model(self, step: int) -> Path:
         return self.kept_models / f"step_{step:06}"
+
+    def saved_models(self) -> dict[int, Path]:
+        """The models that `keep_models.every` has kept, by step."""
+        return _by_step(self.kept_models)
+
+    def superseded(self, first_group: int) -> Path:
+        """Where the rewind that went on with `first_group` has put the results of the steps that it superseded."""
+        return self.path / "superseded" / f"before_group_{first_group:09}"
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step_{step:06}"

@@ -53,7 +53,6 @@ def resume(tmp_path, run_dir):
         ("sampling.temperature=0.5", "sampling.temperature"),
         ("sampling.top_p=0.9", "sampling.top_p"),
         ("sampling.top_k=5", "sampling.top_k"),
-        ("env.file.weight=3", "env.reverse"),
         ("env.reverse.args.digits=2", "env.reverse"),
         ("model.name=rollbus:tiny-moe", "model.name"),
     ],

@@ -1,0 +1,118 @@
+"""A resume with changes: it goes back to the checkpoint, so that nothing which the changes made wrong is trained on."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from bus.payloads import PayloadFiles
+from bus.recording.reader import Recording
+from bus.recording.rewind import Rewind, plan_rewind, write_rewind
+from bus.recording.segments import Damaged
+from consumers.recorder.refill import Refill, plan_refill
+from deploy.console.display import say
+from deploy.startup.code_checksums import code_checksums
+from deploy.startup.differences import Difference, find_differences
+from deploy.startup.superseded_files import move_superseded_files
+from schemas.config.loading import dump_shareable_config, load_config, parse_config
+from schemas.config.run import RunConfig
+from schemas.errors import ConfigError
+from schemas.events import RunConfigured
+from schemas.runtime.run_dir import RunDir
+
+_DIFFERENCES_LISTED = 20
+
+
+def configured_event(config: RunConfig) -> RunConfigured:
+    """The event that records `config`, with the checksums of the user's code as it is now."""
+    return RunConfigured(toml=dump_shareable_config(config), code=code_checksums(config))
+
+
+def describe_changes(before: RunConfigured, now: RunConfigured) -> list[Difference]:
+    """List what differs, of the settings and the code that decide rollouts, rewards and updates."""
+    return find_differences(_config_of(before), _config_of(now), before.code, now.code)
+
+
+@dataclass(frozen=True)
+class ChangedResume:
+    configured: RunConfigured
+    differences: list[Difference]
+    rewind: Rewind
+    refill: Refill
+    """What is left of the history after any damage, and so which checkpoint the run goes back to."""
+    is_against_the_file: bool
+    """Whether the earlier config is known only from `config.toml`, as in a run of format 1."""
+
+    def lines(self) -> Iterator[str]:
+        """What has changed, and what that costs."""
+        yield "this resume changes the run:"
+        yield from (f"  {line}" for line in self._listed())
+        rewind = self.rewind
+        start = f"the checkpoint of step {rewind.step}" if rewind.step else "its start, since it has no checkpoint"
+        if not rewind.superseded:
+            yield f"it goes on from {start}, and nothing is lost"
+            return
+        steps = rewind.last_committed - rewind.step
+        yield (
+            f"it goes back to {start}: {_counted(steps, 'step')} and {_counted(len(rewind.superseded), 'group')} "
+            "that followed are superseded, and their tasks are sampled again"
+        )
+
+    def carry_out(self) -> None:
+        recording = self.refill.recording
+        changed_envs = {each.env for each in self.differences if each.env}
+        rewound = self.rewind.announce(self._listed(), changed_envs=changed_envs)
+        for damage in self.refill.damage:
+            say(f"warning: {damage.problem}")
+        then = [self.configured, *self.refill.damage]
+        write_rewind(recording, self.rewind, rewound, then=then, also_abandoned=self.refill.abandoned)
+        if folder := move_superseded_files(recording.run_dir, rewound):
+            say(f"the superseded metrics, evaluations and kept models are in {folder}")
+
+    def _listed(self) -> list[str]:
+        lines = [str(each) for each in self.differences[:_DIFFERENCES_LISTED]]
+        more = len(self.differences) - len(lines)
+        return [*lines, f"and {more} more"] if more else lines
+
+
+def plan_changed_resume(run_dir: RunDir, config: RunConfig, configured: RunConfigured) -> ChangedResume | None:
+    """Compare `config` with the one that the run last had. Return None if its history can go on as it is.
+
+    It writes nothing, and must be called before `config.toml` is replaced.
+    """
+    recording = Recording(run_dir)
+    if not recording.segments.last():
+        return None
+    recorded = _last_configured(recording)
+    try:
+        before = _config_of(recorded) if recorded else load_config(run_dir.config)
+    except ConfigError as error:
+        say(f"warning: the run's earlier settings cannot be read, so they are taken to be the same: {error}")
+        return None
+    differences = find_differences(before, config, recorded.code if recorded else {}, configured.code)
+    if not differences:
+        return None
+    refill = plan_refill(recording, PayloadFiles(run_dir))
+    # Unless the config changes them, the weights stay those that `rollbus set` may have given.
+    weights = _weights(config) if _weights(config) != _weights(before) else None
+    rewind = plan_rewind(recording, recording.checkpoint_step(), configured_weights=_weights(before), weights=weights)
+    return ChangedResume(configured, differences, rewind, refill, is_against_the_file=recorded is None)
+
+
+def _last_configured(recording: Recording) -> RunConfigured | None:
+    marks = recording.index.marks(RunConfigured.topic)
+    try:
+        return recording.event(marks[-1], RunConfigured) if marks else None
+    except Damaged:  # `config.toml` then stands for it.
+        return None
+
+
+def _config_of(event: RunConfigured) -> RunConfig:
+    return parse_config(event.toml, Path("the recorded config"))  # Its paths are absolute.
+
+
+def _weights(config: RunConfig) -> dict[str, float]:
+    return {name: env.weight for name, env in config.env.items()}
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
