@@ -50,8 +50,12 @@ class Service(Generic[_Part_co]):
         """Each is called with every entry, after the ledger has taken it."""
         self._changed = asyncio.Event()
 
+    def last_step(self: "Service[ControlLedger]") -> int:
+        """The step after which the run ends. `rollbus set` may move it while the service awaits something."""
+        return self.mode.steered_last_step(self.ledger.settings)
+
     def run_finished(self: "Service[ControlLedger]") -> bool:
-        return self.ledger.finished_early or self.ledger.finished_step >= self.mode.last_step
+        return self.ledger.finished_early or self.ledger.finished_step >= self.last_step()
 
     async def changed(self) -> None:
         await self._changed.wait()

@@ -10,25 +10,45 @@ from schemas.events import SettingChange, SettingsChanged
 
 
 def config_at(config: RunConfig, settings: SettingsChanged | None, step: int) -> RunConfig:
-    """Return `config` as `rollbus set` has changed it for `step`."""
-    return with_values(config, values_at(standing_changes(config, settings), step))
+    """Return `config` as `rollbus set` has changed it for `step`.
+
+    Never give the result to a service or to a replay. They take the run's own config, and apply the changes themselves.
+    """
+    return with_values(config, {change.key: change.value for change in changes_at(config, settings, step)})
+
+
+def changes_at(config: RunConfig, settings: SettingsChanged | None, step: int) -> list[SettingChange]:
+    """List the changes that `step` has under `config`, one for each key."""
+    held = [each for each in _not_overridden(config, settings) if each.holds_at(step)]
+    return list({change.key: change for change in sorted(held, key=lambda each: each.step)}.values())
 
 
 def last_step_of(config: RunConfig, settings: SettingsChanged | None) -> int:
     """Return `max_steps` as `rollbus set` has left it."""
-    lengths = [change.value for change in standing_changes(config, settings) if change.key == "max_steps"]
-    return int(lengths[-1]) if lengths else config.max_steps
+    return steered_max_steps(config.max_steps, settings)
+
+
+def steered_max_steps(configured: int, settings: SettingsChanged | None) -> int:
+    """`last_step_of`, for a config whose `max_steps` is `configured`."""
+    for change in reversed(settings.changes if settings else []):
+        if change.key == "max_steps" and change.configured == configured and change.last_step is None:
+            return int(change.value)
+    return configured
 
 
 def standing_changes(config: RunConfig, settings: SettingsChanged | None) -> list[SettingChange]:
-    """List the changes that `config` does not override, in the order in which they were made."""
+    """List the changes that neither `config` nor an earlier resume overrides, in the order in which they were made."""
+    return [change for change in _not_overridden(config, settings) if change.last_step is None]
+
+
+def _not_overridden(config: RunConfig, settings: SettingsChanged | None) -> list[SettingChange]:
     changes = settings.changes if settings else []
     return [change for change in changes if value_of(config, change.key) == change.configured]
 
 
 def values_at(changes: Iterable[SettingChange], step: int) -> dict[str, int | float]:
     """By key, the value of the last change that has begun by `step`."""
-    return {change.key: change.value for change in sorted(changes, key=lambda each: each.step) if change.step <= step}
+    return {each.key: each.value for each in sorted(changes, key=lambda each: each.step) if each.holds_at(step)}
 
 
 def value_of(config: RunConfig, key: str) -> Any:

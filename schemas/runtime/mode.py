@@ -5,7 +5,9 @@ from typing import Literal
 
 import msgspec
 
+from schemas.config.steering import steered_max_steps
 from schemas.errors import RecordingError
+from schemas.events import SettingsChanged
 from schemas.runtime.run_dir import RunDir
 
 ModeName = Literal["train", "replay", "serve", "evaluate"]
@@ -24,8 +26,15 @@ class RunMode:
 
     name: ModeName
     last_step: int
-    """The step after which the run ends. A replay may end before `max_steps`, on which its learning rate depends."""
+    """The step after which the run ends, before any `rollbus set`: see `steered_last_step`.
+
+    A replay need not end at `max_steps`, on which its learning rate depends.
+    """
     replay: ReplayPlan | None = None
+
+    def steered_last_step(self, settings: SettingsChanged | None) -> int:
+        """The step after which the run ends, given the `settings` of its ledger."""
+        return steered_max_steps(self.last_step, settings) if self.name == "train" else self.last_step
 
     @property
     def trains(self) -> bool:
