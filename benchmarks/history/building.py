@@ -2,7 +2,7 @@
 
 import random
 import shutil
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,14 +10,16 @@ import msgspec
 from msgspec.structs import replace
 
 from bus.ledger import Ledger
-from bus.recording.history import History
+from bus.recording.history import History, Outcome
 from bus.recording.reader import Recording
+from bus.recording.rewind import plan_rewind, write_rewind
 from bus.recording.segments import Record
 from bus.recording.writer import RecordingWriter
 from consumers.packer.checks import NO_SIGNAL
 from consumers.packer.decisions import totals_after
 from schemas import events
 from schemas.config.loading import dump_config, dump_shareable_config, load_config
+from schemas.runtime.files import link_or_copy
 from schemas.runtime.run_dir import RunDir
 
 _STEP_S = 57
@@ -33,40 +35,77 @@ class Shape:
     drops: bool
     """Whether as many again are dropped, each in a decision of its own."""
     checkpoints: Container[int]
+    rewind: tuple[int, int] | None = None
+    """After the first of these steps, the run goes back to the second, once."""
 
 
 def build(seed_run: RunDir, out: Path, shape: Shape) -> RunDir:
-    """Make a run that was cut off after `shape.steps`, at a lag of 1. All its groups name one real payload."""
+    """Make a run that was cut off after `shape.steps`, at a lag of 1.
+
+    Its groups are those of the seed's first step over and over, with their real tasks, rewards and payloads. Group `g`
+    is sampled by `engine-{g % 8}`. Each checkpoint has the files of the seed's last one.
+    """
     seed, run_dir = History(seed_run), RunDir(out)
     run_dir.create()
     config = load_config(seed_run.config, ["max_steps=100000", f"packer.groups_per_step={shape.groups}"])
     run_dir.config.write_text(dump_config(config))
-    shutil.copy(seed_run.identity, run_dir.identity)
+    for path in seed_run.identity, seed_run.task_digests:
+        if path.exists():
+            shutil.copy(path, run_dir.path)
     shutil.copytree(seed_run.payloads, run_dir.payloads)
-    metrics, ledger = seed.metrics_of(1) or {}, Ledger(holds_steps=False)
-    writer = RecordingWriter(Recording(run_dir)).begin_segment("00000000", 0)
-
-    def records(step: int, made: Iterator[events.Event]) -> Iterator[Record]:
-        for event in made:
-            ledger.apply(ledger.sequence + 1, event.subject, event)
-            yield Record(1.8e9 + _STEP_S * step, event, ledger.sequence)
 
     assert seed.model
-    writer.append(records(0, iter([events.RunConfigured(toml=dump_shareable_config(config)), seed.model])))
-    writer.append(records(0, _publish(0)))
-    template, rng = seed.groups_of(1)[0], random.Random(0)
-    with run_dir.metrics.open("wb") as lines:
-        for step in range(1, shape.steps + 1):
-            writer.append(records(step, _fill_step(ledger, template, shape, rng)))
-            trained = events.StepTrained(step=step, metrics=metrics | {"step": step})
-            lines.write(msgspec.json.encode(trained.metrics) + b"\n")
-            writer.append(records(step, iter([trained, *_publish(step)])))
-            if step in shape.checkpoints:
-                run_dir.checkpoint(step).mkdir(parents=True)
-                saved = events.CheckpointSaved(step=step, path=run_dir.relative(run_dir.checkpoint(step)))
-                writer.append(records(step, iter([saved])))
-            writer.sync()
+    growing = _GrowingRun(seed, run_dir, shape)
+    growing.record(0, [events.RunConfigured(toml=dump_shareable_config(config)), seed.model, *_publish(0)])
+    if shape.rewind:
+        growing.train_through(shape.rewind[0])
+        growing.go_back(shape.rewind[1], {name: env.weight for name, env in config.env.items()})
+    growing.train_through(shape.steps)
+    metrics = (growing.metrics | {"step": step} for step in range(1, shape.steps + 1))
+    run_dir.metrics.write_bytes(b"".join(msgspec.json.encode(line) + b"\n" for line in metrics))
     return run_dir
+
+
+class _GrowingRun:
+    def __init__(self, seed: History, run_dir: RunDir, shape: Shape) -> None:
+        self.metrics = seed.metrics_of(1) or {}
+        self._seed, self._run_dir, self._shape = seed, run_dir, shape
+        self._templates = seed.trained_in(1)
+        self._rng = random.Random(0)
+        self._ledger = Ledger(holds_steps=False)
+        self._writer = RecordingWriter(Recording(run_dir)).begin_segment("00000000", 0)
+
+    def record(self, step: int, made: Iterable[events.Event]) -> None:
+        def records() -> Iterator[Record]:
+            for event in made:
+                self._ledger.apply(self._ledger.sequence + 1, event.subject, event)
+                yield Record(1.8e9 + _STEP_S * step, event, self._ledger.sequence)
+
+        self._writer.append(records())
+
+    def train_through(self, last_step: int) -> None:
+        for step in range(self._ledger.totals.step + 1, last_step + 1):
+            self.record(step, _fill_step(self._ledger, self._templates, self._shape, self._rng))
+            self.record(step, [events.StepTrained(step=step, metrics=self.metrics | {"step": step}), *_publish(step)])
+            if step in self._shape.checkpoints:
+                self.record(step, [self._save_checkpoint(step)])
+            self._writer.sync()
+
+    def go_back(self, step: int, weights: dict[str, float]) -> None:
+        recording = Recording(self._run_dir)
+        rewind = plan_rewind(recording, step, configured_weights=weights, weights=None)
+        write_rewind(recording, rewind, rewind.announce([]))
+        self._ledger = Ledger(holds_steps=False)
+        for _, record in recording.since_step(step):
+            self._ledger.apply(self._ledger.sequence + 1, record.event.subject, record.event)
+        self._writer = RecordingWriter(recording).begin_segment("00000001", self._ledger.sequence)
+
+    def _save_checkpoint(self, step: int) -> events.CheckpointSaved:
+        recording, path = self._seed.recording, self._run_dir.checkpoint(step)
+        real = recording.event(recording.checkpoints()[recording.checkpoint_step()], events.CheckpointSaved)
+        if not path.exists():
+            shutil.copytree(self._seed.run_dir.inside(real.path), path, copy_function=link_or_copy)
+        return replace(real, step=step, path=self._run_dir.relative(path))
 
 
 def _label(step: int) -> str:
@@ -82,27 +121,31 @@ def _publish(step: int) -> Iterator[events.Event]:
         yield events.EnginesReported(engines=engines)
 
 
-def _fill_step(
-    ledger: Ledger, template: events.GroupFinished, shape: Shape, rng: random.Random
-) -> Iterator[events.Event]:
+def _fill_step(ledger: Ledger, templates: list[Outcome], shape: Shape, rng: random.Random) -> Iterator[events.Event]:
     """Open the groups of the step after next, finish those of the next, and commit it. `ledger` must follow along."""
     per_step = shape.groups * 2 if shape.drops else shape.groups
-    step = ledger.totals.step + 1
-    served = max(step - 2, 0)
-    yield events.GroupsOpened(worker="worker", groups=list(range(ledger.opened, (step + 1) * per_step)))
-    rollouts = [_sampled_from(rollout, _label(served)) for rollout in template.rollouts]
-    numbers = list(range((step - 1) * per_step, step * per_step))
+    first, served = ledger.totals.first_pending, max(ledger.totals.step - 1, 0)
+    yield events.GroupsOpened(worker="worker", groups=list(range(ledger.opened, first + 2 * per_step)))
+    results = [_sampled_at(template.finished, served) for template in templates]
+    numbers = list(range(first, first + per_step))
     rng.shuffle(numbers)
     for group in numbers:
-        yield replace(template, group=group, task=group % 1000, oldest_step=served, rollouts=rollouts)
+        result = results[group % len(results)]
+        yield replace(result, group=group, engines=[[f"engine-{group % _ENGINES}"]] * len(result.rollouts))
         if shape.drops and group % 2:
             drops = [events.Drop(group, NO_SIGNAL, "every reward is 0")]
             yield events.DropsCommitted(drops=drops, totals=totals_after(ledger, [], drops))
-    taken = [events.AcceptedGroup(group, [0.1] * len(rollouts)) for group in sorted(ledger.finished)]
-    samples = range(len(taken) * len(rollouts))
+    advantages = [template.advantages or [] for template in templates]
+    taken = [events.AcceptedGroup(group, advantages[group % len(templates)]) for group in sorted(ledger.finished)]
+    counts = [len(list(result.samples())) for result in results]
+    samples = range(sum(counts[each.group % len(counts)] for each in taken))
     bins = [list(samples[start : start + _SAMPLES_IN_A_MICRO_BATCH]) for start in samples[::_SAMPLES_IN_A_MICRO_BATCH]]
     plan = events.RankPlan(max_tokens=2048, ranks=[bins])
     yield events.StepCommitted(taken=taken, drops=[], plan=plan, totals=totals_after(ledger, taken, []))
+
+
+def _sampled_at(group: events.GroupFinished, step: int) -> events.GroupFinished:
+    return replace(group, oldest_step=step, rollouts=[_sampled_from(each, _label(step)) for each in group.rollouts])
 
 
 def _sampled_from(rollout: events.Rollout, label: str) -> events.Rollout:
