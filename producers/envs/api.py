@@ -111,6 +111,12 @@ class Chat(Protocol):
 
 
 class Environment(Protocol):
+    """Tasks, and how to run one.
+
+    A class that sets `rescorable = True` promises that its `rollout` depends only on the task and the model's replies,
+    and does no harm when it is run again. `rollbus rescore` then runs it on recorded replies.
+    """
+
     @property
     def tasks(self) -> Sequence[Task]:
         """The same in every process. A plain attribute will do."""

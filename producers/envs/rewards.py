@@ -2,14 +2,15 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
 from producers.envs.api import DropGroup, Reply, Score, Task
 from producers.envs.builtin_rewards import REWARDS, reads_reasoning
+from producers.envs.reward_batches import BatchFailed, CallBatches
 from producers.envs.reward_calls import Arguments, find_call
 from producers.envs.reward_pool import RewardPool
 from producers.envs.scores import plain_score, plain_scores
@@ -57,12 +58,19 @@ class Reward:
         )
         self._pool = RewardPool(name, partial(_prepare, name), limits)
         self._slots_by_task: WeakValueDictionary[int, asyncio.Semaphore] = WeakValueDictionary()
+        self._batches: CallBatches | None = None
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        if self._batches:
+            await self._batches.close()
         await self._pool.close()
+
+    def batch_calls(self) -> None:
+        """From now on, send the calls that wait at the same time to the pool together, and print no tracebacks."""
+        self._batches = CallBatches(self._pool, partial(_call, self._name, quiet=True), self._limits.reward_processes)
 
     async def score(self, reply: Reply, task: Task) -> Score:
         """Return the reward of a reply. Raises `DropGroup` if the function fails or takes too long."""
@@ -82,10 +90,14 @@ class Reward:
         """Call the function, and return what `read` makes of its value."""
         if self._in_process:
             return read(await self._call_on_event_loop(arguments))
+        if self._batches:
+            with suppress(BatchFailed):
+                return await self._from_pool(self._batches.call(arguments, read))
         # A task on which the reward hangs would fill the pool with its group, so one task gets half of it.
         slots = self._slots_by_task.setdefault(id(task), asyncio.Semaphore(max(self._limits.reward_processes // 2, 1)))
         async with slots:
-            return await self._call_in_pool(arguments, read)
+            call = partial(_call, quiet=self._batches is not None)
+            return await self._from_pool(self._pool.call(call, self._name, arguments, read))
 
     async def _call_on_event_loop(self, arguments: Arguments) -> Any:
         positional, keywords = arguments
@@ -100,9 +112,9 @@ class Reward:
                 raise self._timeout_drop() from None
             raise DropGroup("reward_failed", f"{type(error).__name__}: {error}") from error
 
-    async def _call_in_pool(self, arguments: Arguments, read: Callable[[Any], Any]) -> Any:
+    async def _from_pool(self, call: Awaitable[Any]) -> Any:
         try:
-            result = await self._pool.call(_call, self._name, arguments, read)
+            result = await call
         except TimeoutError:
             raise self._timeout_drop() from None
         if isinstance(result, tuple):
@@ -117,22 +129,27 @@ def _load(name: str, key: str = "reward") -> Callable[..., Any]:
     return load_callable(name, key=key, builtins=REWARDS)
 
 
+_load_once = cache(_load)
+"""For the processes of the pool. Finding a file's module again would ask the file system at every call."""
+
+
 def _prepare(name: str) -> None:
     """Import the reward in a new process of the pool. If that fails, the first call fails too, and says why."""
     with suppress(ConfigError):
         _load(name)
 
 
-def _call(name: str, arguments: Arguments, read: Callable[[Any], Any]) -> Any:
+def _call(name: str, arguments: Arguments, read: Callable[[Any], Any], *, quiet: bool) -> Any:
     """Run the reward in a process of the pool. Returns what `read` makes of its value, or a drop's reason and detail."""
     positional, keywords = arguments
     try:
-        result = _load(name)(*positional, **keywords)
+        result = _load_once(name)(*positional, **keywords)
         if inspect.iscoroutine(result):  # A decorator can hide that a reward is async.
             result = asyncio.run(result)
         return read(result)
     except DropGroup as drop:
         return drop.reason, drop.detail
     except (Exception, SystemExit) as error:
-        print_exception(error)
+        if not quiet:
+            print_exception(error)
         return "reward_failed", f"{type(error).__name__}: {error}"

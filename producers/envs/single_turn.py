@@ -10,6 +10,8 @@ from producers.envs.rewards import Reward
 class SingleTurn:
     """Holds tasks and their reward. Leaving its `async with` block stops the reward's processes."""
 
+    rescorable = True
+
     def __init__(self, tasks: Sequence[Task], reward: Reward) -> None:
         self.tasks = tasks
         self.reward = reward

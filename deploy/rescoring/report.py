@@ -1,0 +1,157 @@
+"""The report of a rescoring, as a JSON value."""
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import asdict
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from bus.recording.history import History
+from deploy.rescoring.findings import Counts, Example, Stretch
+from deploy.rescoring.recorded_groups import RecordedGroup
+from deploy.rescoring.request import Request
+from deploy.rescoring.rescore import Rescored
+from producers.envs.plain_values import as_json
+from schemas.errors import RunError
+from schemas.events import GroupFinished, Rewound
+
+Json = dict[str, Any]
+
+_WHY_UNSCORED = {
+    "deleted": "their payloads were deleted by recording.keep_steps",
+    "unreadable": "their payloads cannot be read",
+    "other_task": "their tasks are no longer the recorded ones",
+    "incomplete": "their transcripts are incomplete",
+}
+
+
+def build_report(history: History, request: Request, rescored: Rescored) -> Json:
+    """Raises `RunError` if no group could be scored."""
+    findings, directory = rescored.findings, request.run_dir.path.absolute()
+    if not (findings.by_env or findings.failures or (findings.dropped.keys() and not findings.unscored)):
+        reasons = [_unscored_line(why, stretch) for why, stretch in findings.unscored.items()]
+        reasons += [rescored.damage] if rescored.damage else []
+        nothing = f"the recording has no rollouts of {', '.join(f'env.{name}' for name in request.envs)} in these steps"
+        raise RunError("nothing could be rescored: " + ("; ".join(reasons) or nothing))
+    first_step = findings.first_step
+    return {
+        "first_step": first_step,
+        "first_step_is_certain": _is_certain(rescored),
+        "fork_command": _fork_command(request, first_step) if first_step else None,
+        "first_reward_step": findings.first_reward_step,
+        "from_step": rescored.steps[0],
+        "to_step": min(rescored.steps[-1], history.recording.committed_step()),
+        "envs": {name: _counts(counts) for name, counts in sorted(findings.by_env.items())},
+        "steps": [{"step": step, **_counts(counts)} for step, counts in findings.by_step.items()],
+        "dropped": {reason: dict(verdicts) for reason, verdicts in findings.dropped.items()},
+        "failures": dict(findings.failures),
+        "failure_examples": [
+            {**_place(directory, group), **asdict(failed)} for group, failed in findings.failure_examples
+        ],
+        "examples": [_example(directory, example) for example in findings.examples],
+        "unscored": {why: asdict(stretch) for why, stretch in findings.unscored.items()},
+        "left_out": _left_out(request, rescored),
+        "notes": list(_notes(history, request, rescored)),
+    }
+
+
+def _fork_command(request: Request, first_step: int) -> str:
+    directory = request.run_dir.path.resolve()
+    name = f"{directory.name}-from-{first_step - 1}"
+    names = (name if number == 1 else f"{name}-{number}" for number in count(1))
+    out = next(path for path in map(directory.with_name, names) if not path.exists())
+    # How many processes scored here says nothing of how many a worker needs.
+    kept = [each for each in request.overrides if each.partition("=")[0].strip() != "rollouts.reward_processes"]
+    options = [word for override in kept for word in ("--set", override)]
+    return shlex.join(["rollbus", "fork", str(directory), "--step", str(first_step - 1), "--out", str(out), *options])
+
+
+def _is_certain(rescored: Rescored) -> bool:
+    """Whether every group was scored that could make the first step an earlier one, or make there be one."""
+    first_step = rescored.findings.first_step
+    gaps = [stretch.first_step for stretch in rescored.findings.unscored.values()]
+    if first_step is None:
+        return not gaps and not rescored.damage and rescored.steps[0] == 1
+    return rescored.steps[0] == 1 and all(step >= first_step for step in gaps)
+
+
+def _counts(counts: Counts) -> Json:
+    figures = asdict(counts)
+    for age in "old", "new":
+        total = figures.pop(f"{age}_reward_sum")
+        figures[f"{age}_reward_mean"] = total / counts.rollouts if counts.rollouts else None
+    return figures
+
+
+def _place(directory: Path, group: RecordedGroup, rollout: int | None = None) -> Json:
+    result = group.result
+    command = ["rollbus", "inspect", str(directory), "--group", str(result.group)]
+    if rollout is not None:
+        command += ["--rollout", str(rollout)]
+    place = {"step": group.step, "group": result.group, "env": result.env, "task": result.task}
+    return place | {"dropped": group.drop_reason or None, "inspect_command": shlex.join(command)}
+
+
+def _example(directory: Path, example: Example) -> Json:
+    group, index, scored, advantages = example.group, example.rollout, example.scored, example.comparison.advantages
+    assert isinstance(group.result, GroupFinished)
+    return _place(directory, group, index) | {
+        "rollout": index,
+        # An environment may bring a class of its own for tasks.
+        "prompt": as_json(getattr(scored.task, "prompt", None)),
+        "answer": as_json(getattr(scored.task, "answer", None)),
+        "text": scored.texts[index] if scored.texts else None,
+        "old_reward": group.result.rollouts[index].reward,
+        "new_reward": scored.shaped.rewards[index],
+        "old_advantage": group.advantages[index] if group.advantages else None,
+        "new_advantage": advantages[index] if advantages else None,
+    }
+
+
+def _left_out(request: Request, rescored: Rescored) -> dict[str, Json]:
+    left_out = {}
+    for name, groups in sorted(rescored.findings.left_out.items()):
+        reason = "it was not asked for" if name in request.config.env else "the run's config no longer has it"
+        left_out[name] = {"groups": groups, "reason": rescored.refused.get(name, reason)}
+    return left_out
+
+
+def _unscored_line(why: str, stretch: Stretch) -> str:
+    cause = f" (the first: {stretch.detail})" if stretch.detail and why != "deleted" else ""
+    return f"{_groups_of(stretch)} were not scored, since {_WHY_UNSCORED[why]}{cause}"
+
+
+def _groups_of(stretch: Stretch) -> str:
+    first, last = stretch.first_step, stretch.last_step
+    return f"{stretch.groups:,} groups of " + (f"step {first}" if first == last else f"steps {first} to {last}")
+
+
+def _notes(history: History, request: Request, rescored: Rescored) -> Iterator[str]:
+    """Sentences on all that limits the report, or that its figures do not show."""
+    findings, first_step = rescored.findings, rescored.findings.first_step
+    for name, left_out in _left_out(request, rescored).items():
+        yield f"env.{name} is left out, with {left_out['groups']:,} groups: {left_out['reason']}."
+    for name, reason in rescored.refused.items():
+        if name in findings.by_env:
+            yield f"env.{name} keeps its recorded rewards, and only its advantages are compared: {reason}."
+    for why, stretch in findings.unscored.items():
+        yield f"{_unscored_line(why, stretch)}."
+    for name, stretch in findings.earlier_tasks.items():
+        yield f"env.{name} had other tasks in {_groups_of(stretch)}, which were scored with the tasks of their time."
+    if rescored.damage:
+        yield f"The recording cannot be read past step {max(findings.by_step, default=0)}: {rescored.damage}."
+    if (step := findings.first_reward_step) and first_step and step < first_step:
+        yield f"Rewards change from step {step} on, but before step {first_step} that changes no trained advantage."
+    if (step := findings.first_counted_step) and (first_step is None or step < first_step):
+        yield (
+            f"From step {step} on, dropped groups would have been trained on. "
+            f"To go back before those too: {_fork_command(request, step)}"
+        )
+    for mark in history.recording.index.marks(Rewound.topic) if first_step else ():
+        changes = history.recording.event(mark, Rewound).changes
+        if first_step and first_step <= mark.step and changes:
+            yield (
+                f"The run was changed after step {mark.step} ({'; '.join(changes)}), and earlier steps may differ for "
+                f"that reason. --from {mark.step + 1} leaves them out."
+            )
