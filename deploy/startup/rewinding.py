@@ -50,12 +50,14 @@ class ChangedResume:
         start = f"the checkpoint of step {rewind.step}" if rewind.step else "its start, since it has no checkpoint"
         if not rewind.superseded:
             yield f"it goes on from {start}, and nothing is lost"
-            return
-        steps = rewind.last_committed - rewind.step
-        yield (
-            f"it goes back to {start}: {_counted(steps, 'step')} and {_counted(len(rewind.superseded), 'group')} "
-            "that followed are superseded, and their tasks are sampled again"
-        )
+        else:
+            steps = rewind.last_committed - rewind.step
+            yield (
+                f"it goes back to {start}: {_counted(steps, 'step')} and {_counted(len(rewind.superseded), 'group')} "
+                "that followed are superseded, and their tasks are sampled again"
+            )
+        if rewind.step and any(each.env for each in self.differences):
+            yield "that checkpoint has learnt from the old rewards; `rollbus rescore` finds the first step that they touched"
 
     def carry_out(self) -> None:
         recording = self.refill.recording
