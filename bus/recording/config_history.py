@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import groupby
 from pathlib import Path
 
 from bus.recording.index import Mark
@@ -23,6 +24,7 @@ class ConfigHistory:
         self._latest: Mark | None = None
         self._by_step: dict[int, Mark] = {}
         """A step that was trained again has its later config."""
+        self._last_trained = max((mark.step for mark in recording.index.marks(StepTrained.topic)), default=0)
         for mark in recording.index.marks(RunConfigured.topic, StepTrained.topic):
             if mark.topic == RunConfigured.topic:
                 self._latest = mark
@@ -43,8 +45,25 @@ class ConfigHistory:
             # A resume that is still queued has written the file, and not yet its event.
             changed_in_the_file = _training(_without_folders(then)) != _training(_without_folders(present))
             return recorded if changed_by_a_resume or changed_in_the_file else self._run_dir.config
-        later = [end for end in self._run_dir.steps_with_kept_configs() if end >= step]
-        return self._run_dir.config_until(min(later)) if later else self._run_dir.config
+        return self._file_of(step)
+
+    def recorded(self, step: int) -> ConfigSource:
+        """The whole config of `step` as it was then, with its paths. A step that is yet to be trained has the latest."""
+        if step in self._by_step:
+            return self._recording.event(self._by_step[step], RunConfigured)
+        return self.latest() if step > self._last_trained else self._file_of(step)
+
+    def latest(self) -> ConfigSource:
+        """The config that the run last had."""
+        return self._recording.event(self._latest, RunConfigured) if self._latest else self._run_dir.config
+
+    def stretches(self, steps: range) -> list[tuple[range, ConfigSource]]:
+        """Split `steps` wherever their `recorded` config changes."""
+        found = []
+        for _, same in groupby(steps, key=lambda step: self._by_step.get(step) or self._file_of(step)):
+            numbers = list(same)
+            found.append((range(numbers[0], numbers[-1] + 1), self.recorded(numbers[0])))
+        return found
 
     def differ(self, step: int, other: int) -> bool:
         return _training(self.load(self.source_of(step))) != _training(self.load(self.source_of(other)))
@@ -53,6 +72,16 @@ class ConfigHistory:
         if isinstance(source, Path):
             return load_config(source, overrides)
         return parse_config(source.toml, self._run_dir.recording, overrides)
+
+    def _file_of(self, step: int) -> Path:
+        """The config of a step that has none among the events."""
+        later = [end for end in self._run_dir.steps_with_kept_configs() if end >= step]
+        return self._run_dir.config_until(min(later)) if later else self._run_dir.config
+
+
+def train_alike(config: RunConfig, other: RunConfig) -> bool:
+    """Whether the two make the same update of the same manifest."""
+    return _training(config) == _training(other)
 
 
 def keep_outgoing_config(run_dir: RunDir, incoming: RunConfig, recording: Recording) -> None:
@@ -84,4 +113,8 @@ def _without_folders(config: RunConfig) -> RunConfig:
 def _training(config: RunConfig) -> object:
     """The settings on which a step's update depends."""
     schedule_length = None if config.trainer.lr_decay == "constant" else config.max_steps
-    return config.trainer, config.packer.max_tokens, schedule_length
+    sampling, packer = config.sampling, config.packer
+    loss_divisor = sampling.max_tokens if config.trainer.loss.aggregation == "constant" else None
+    scoring = config.model.dtype, sampling.temperature, sampling.truncates, config.teacher is None
+    packing = packer.max_tokens, packer.pad_multiple, Path(packer.advantage).name
+    return config.trainer, config.seed, schedule_length, loss_divisor, scoring, packing

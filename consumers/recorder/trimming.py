@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 from bus.ledger import Ledger
@@ -19,6 +20,7 @@ class Retention:
     recording: Recording
     keep_steps: int | None
     keep_checkpoints: int
+    keep_every: int | None = None
 
     def first_kept_group(self, checkpoint_step: int) -> int:
         if self.keep_steps is None:
@@ -30,8 +32,14 @@ class Retention:
         """The old checkpoints, and those that were damaged or never completed, which must not displace a good one."""
         on_disk = self.recording.run_dir.saved_checkpoints()
         complete = [step for step in self.recording.checkpoints() if step <= checkpoint_step and step in on_disk]
-        kept = complete[-self.keep_checkpoints :]
+        kept = {*complete[-self.keep_checkpoints :], *self._kept_for_good(complete)}
         return [path for step, path in on_disk.items() if step < checkpoint_step and step not in kept]
+
+    def _kept_for_good(self, steps: list[int]) -> list[int]:
+        """Of the ascending `steps`, the first at or after each multiple of `keep_every`."""
+        if not (every := self.keep_every):
+            return []
+        return [step for before, step in pairwise([0, *steps]) if step // every > before // every]
 
 
 async def trim(service: Service[Ledger], retention: Retention) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from deploy.estimate.shape import DTYPE_BYTES, ModelShape
 from deploy.estimate.trained import Trained
 from schemas.config.run import RunConfig
+from schemas.config.trainer import CheckpointConfig
 from schemas.model.hf_config import Settings, route_bytes
 from schemas.model.lora_serving import serves_adapter
 from schemas.payload import bucket_groups
@@ -63,14 +64,22 @@ def disk_use(config: RunConfig, settings: Settings, shape: ModelShape, trained: 
     held_back = config.packer.max_policy_lag + 1 if config.evaluates else 0  # By an evaluation of earlier weights.
     versions = 1 if serves_adapter(config, settings) else _WEIGHT_VERSIONS + held_back
     return DiskUse(
-        # The oldest is deleted only when the next is complete.
-        checkpoints=min(config.checkpoint.keep + 1, math.ceil(steps / config.checkpoint.every)),
+        checkpoints=_most_checkpoints(config.checkpoint, steps),
         checkpoint_bytes=trained.parameters * CHECKPOINT_BYTES,
         models=min(versions + kept_models, steps),
         model_bytes=changing,
         frozen_bytes=shape.parameters * DTYPE_BYTES[config.model.dtype] - changing,
         recording_bytes=recording_bytes(config, settings),
     )
+
+
+def _most_checkpoints(checkpoint: CheckpointConfig, steps: int) -> int:
+    latest = checkpoint.keep + 1  # The oldest is deleted only when the next is complete.
+    earlier = max(math.ceil(steps / checkpoint.every) - latest, 0)
+    for_good = (
+        earlier * checkpoint.every // max(checkpoint.keep_every, checkpoint.every) if checkpoint.keep_every else 0
+    )
+    return min(latest, math.ceil(steps / checkpoint.every)) + for_good
 
 
 def recording_bytes(config: RunConfig, settings: Settings) -> int:

@@ -5,9 +5,10 @@ import signal
 import time
 from functools import partial
 
-from deploy.console.display import Display, open_display
+from deploy.console.display import Display, open_display, say
 from deploy.console.run_view import REFRESH_S, RunView
 from deploy.control.stopping import FinalCheckpoint
+from deploy.forking.catching_up import next_replay, stopped_line
 from deploy.local.placement import place_on
 from deploy.planning.topology import Node, Placement
 from deploy.startup.closing import close_run
@@ -39,10 +40,28 @@ def launch(config: RunConfig, run_dir: RunDir, mode: RunMode) -> int:
         if lock.is_held:
             wait_for_earlier_processes(run_dir, node=node.name)
         placement = place_on(node, config, ports, mode)
+        if stopped_by := _catch_up(config, run_dir, mode, lock, node):
+            say(stopped_line(stopped_by))
+            return 128 + stopped_by
         if not (prepared := prepare_run(config, run_dir, mode, lock)):
             return 0
         stopped_by = _execute(prepared, run_dir, placement, node)
     return close_run(config.bus, run_dir, mode, stopped_by, time.monotonic() - started)
+
+
+def _catch_up(
+    config: RunConfig, run_dir: RunDir, mode: RunMode, lock: LauncherLock, node: Node
+) -> signal.Signals | None:
+    """Train a fork up to the step where it begins. Return the signal that stopped that, if one did."""
+    while replay := next_replay(config, run_dir, mode, lock):
+        with LauncherLock(replay.run_dir) as replay_lock, PortClaims() as ports:
+            if replay_lock.is_held:
+                wait_for_earlier_processes(replay.run_dir, node=node.name)
+            placement = place_on(node, replay.config, ports, replay.mode)
+            prepared = prepare_run(replay.config, replay.run_dir, replay.mode, replay_lock)
+            if prepared and (stopped_by := _execute(prepared, replay.run_dir, placement, node)):
+                return stopped_by
+    return None
 
 
 def _execute(config: RunConfig, run_dir: RunDir, placement: Placement, node: Node) -> signal.Signals | None:

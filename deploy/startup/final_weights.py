@@ -21,7 +21,8 @@ class FinalWeights:
 def final_weights(run_dir: RunDir, mode: RunMode) -> FinalWeights | None:
     """Find and verify the weights of a run that has finished already, or return None. It changes no file.
 
-    Raises `RunError` if the run is past its last step, or if they are damaged and cannot be exported again.
+    Raises `RunError` if the run is past its last step, if they are damaged and cannot be exported again, or if the run
+    is a replay, which nothing would make go on.
     """
     ledger, last = Recording(run_dir).control(), mode.last_step
     if ledger.finished_step < last and ledger.wanted and ledger.wanted.step > last:
@@ -41,6 +42,12 @@ def final_weights(run_dir: RunDir, mode: RunMode) -> FinalWeights | None:
         return FinalWeights(path, str(damage))
     except OSError as error:
         raise RunError(f"cannot read the final weights {path}: {error}") from None
+    if mode.replay and last == mode.replay.last_step:
+        raise RunError(
+            f"{run_dir.path} holds a replay, which has ended at step {last} and cannot go on, since it samples nothing. "
+            f"To go on from a step, fork the run that was replayed: `rollbus fork DIR --step {last} --out NEW`. "
+            f"The replay's final weights are {path}"
+        )
     return FinalWeights(path, None)
 
 

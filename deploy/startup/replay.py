@@ -72,6 +72,14 @@ def _reachable(history: History, starts: list[int], last: int) -> list[int]:
 def prepare_replay(history: History, config: RunConfig, steps: range, out: Path, *, portable: bool) -> RunDir:
     """Write the replay's directory `out`. Unless `portable`, its large files are hard links to the original's."""
     _refuse_settled(history.config, config)
+    rescored = config.packer.advantage != history.config.packer.advantage
+    return write_replay(history, config, steps, out, portable=portable, rescored=rescored)
+
+
+def write_replay(
+    history: History, config: RunConfig, steps: range, out: Path, *, portable: bool, rescored: bool
+) -> RunDir:
+    """`prepare_replay` without its check of `config`. If `rescored`, the advantages are computed again."""
     if out.exists() and any(out.iterdir()):
         raise RunError(f"{out} is not empty; choose another --out")
     source, draft = history.run_dir, RunDir(out.resolve().with_name(f".{out.resolve().name}.draft"))
@@ -91,7 +99,8 @@ def prepare_replay(history: History, config: RunConfig, steps: range, out: Path,
         if start:
             bring = shutil.copyfile if portable else link_or_copy
             shutil.copytree(source.inside(start.path), draft.inside(start.path), copy_function=bring)
-        events = chain([history.model, start], _events(history, config.packer, steps, draft, portable=portable))
+        rescoring = config.packer if rescored else None
+        events = chain([history.model, start], _events(history, rescoring, steps, draft, portable=portable))
         writer = RecordingWriter(Recording(draft)).begin_segment("", 0)
         writer.append(Record(0, event) for event in events if event)
         sync(*draft.payloads.rglob("*"))
@@ -122,9 +131,11 @@ def _checkpoints(history: History) -> dict[int, Mark]:
     return {step: mark for step, mark in saved.items() if history.run_dir.inside(mark.name).is_dir()}
 
 
-def _events(history: History, packer: PackerConfig, steps: range, to: RunDir, *, portable: bool) -> Iterator[Event]:
+def _events(
+    history: History, rescoring: PackerConfig | None, steps: range, to: RunDir, *, portable: bool
+) -> Iterator[Event]:
     """Yield the replay's groups and manifests, a step at a time, and bring each group's payload to its directory."""
-    rescored, files = packer.advantage != history.config.packer.advantage, PayloadFiles(to)
+    files = PayloadFiles(to)
     numbers = np.sort(np.fromiter((taken.group for step in steps for taken in history.step(step).taken), np.int64))
     opened = 0
     for step in steps:
@@ -136,7 +147,7 @@ def _events(history: History, packer: PackerConfig, steps: range, to: RunDir, *,
             if not history.files.is_whole(group.payload):
                 raise RunError(f"the payload {history.files.path(group.payload)} of step {step} is damaged")
             yield replace(group, payload=history.files.bring(group.payload, files, portable=portable))
-        yield replace(manifest, drops=[], taken=_advantages(groups, packer) if rescored else manifest.taken)
+        yield replace(manifest, drops=[], taken=_advantages(groups, rescoring) if rescoring else manifest.taken)
 
 
 def _advantages(groups: list[GroupFinished], packer: PackerConfig) -> list[AcceptedGroup]:

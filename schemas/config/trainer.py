@@ -160,5 +160,7 @@ class CheckpointConfig(Section):
     """Steps between checkpoints. The last step always has one."""
     keep: PositiveInt = 2
     """Complete checkpoints to keep."""
+    keep_every: PositiveInt | None = None
+    """Also keep, for good, the first checkpoint at or after each multiple of this many steps, so that a [fork](forking.md) far back trains few steps again."""
     background: bool = True
     """Write checkpoints while training goes on, from a copy in host memory: 12 bytes for each trained parameter, shared among the ranks."""
