@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import random
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -23,6 +23,7 @@ from schemas.engine_api import (
     TokenLogprob,
     VersionSpan,
 )
+from schemas.engine_names import NAME_HEADER, read_engine_names
 from schemas.errors import EngineError, RoutingError
 from schemas.routed_experts import MoeLayout, decode_npy, decode_response
 from schemas.sampling_mask import read_sampling_mask
@@ -77,6 +78,8 @@ class Completion:
     """Each token's kept set, if sampling was truncated."""
     stop_string: str | None = None
     """The stop string at which it ended."""
+    engines: tuple[str, ...] = ()
+    """The names of the engine that sampled it, and then of any that ran its prompt. Empty if the reply has none."""
 
     def stopped_at(self, count: int, stop_string: str) -> Self:
         """Return what the engine would have sent if it had stopped after `count` tokens, at `stop_string`."""
@@ -102,6 +105,8 @@ class Session:
         """Every id that the router has known it by."""
         self.last_error: str | None = None
         self.last_status = 0
+        self.engines: dict[str, None] = {}
+        """The names of the engines that have answered its requests, in the order of their first answers."""
 
     @property
     def id(self) -> str:
@@ -176,27 +181,35 @@ class GenerateClient:
         Raises `RequestRefused`, `BadReply` or `RoutingError`.
         """
         body = msgspec.json.encode(_body(request, routes=self._layout is not None))
-        not_finite = 0
+        not_finite: list[tuple[str, ...]] = []
         for failures in itertools.count():
             await self._may_send()
             session_id = session.id
-            status, reply = await self._post(body, session_id)
+            status, reply, engines = await self._post(body, session_id)
+            session.engines |= dict.fromkeys(engines)
             if status == 200:
                 break
             message = error_message(reply)
-            session.last_error = f"{self.url} answered {status}: {message}" if status else message
+            answer = f"{self.url} answered {status}: {message}" if status else message
+            session.last_error = blaming(engines, answer)
             session.last_status = status
             if any(words in message for words in _NOT_FINITE_ANSWERS):
-                not_finite += 1
-                if not_finite == _NOT_FINITE_TRIES:
-                    raise BadReply(f"the engine's numbers are {NOT_FINITE}: {session.last_error}")
+                not_finite.append(engines)
+                if len(not_finite) == _NOT_FINITE_TRIES:
+                    problem = f"the engine's numbers are {NOT_FINITE}: {answer}"
+                    raise BadReply(blaming(itertools.chain(*not_finite), problem))
             elif status and status not in _RETRYABLE_STATUSES:
                 raise RequestRefused(session.last_error)
             session.reassign(session_id)
             await asyncio.sleep(min(0.02 * 2 ** min(failures, 7), 2) * random.uniform(0.5, 1))
-        if len(reply) > _DECODE_IN_THREAD_BYTES:
-            return await asyncio.to_thread(read_reply, reply, request, self._layout)
-        return read_reply(reply, request, self._layout)
+        try:
+            if len(reply) > _DECODE_IN_THREAD_BYTES:
+                completions = await asyncio.to_thread(read_reply, reply, request, self._layout)
+            else:
+                completions = read_reply(reply, request, self._layout)
+        except (BadReply, RoutingError) as error:
+            raise type(error)(blaming(engines, str(error))) from None
+        return [replace(completion, engines=engines) for completion in completions]
 
     async def _finish(self, session: Session) -> None:
         # A router that does not answer is replaced, and its sessions go with it.
@@ -208,14 +221,24 @@ class GenerateClient:
                 ) as reply:
                     await reply.read()
 
-    async def _post(self, body: bytes, session_id: str) -> tuple[int, bytes]:
-        """Send one request, and return its status and body. Status 0 means no answer, and the body has the cause."""
+    async def _post(self, body: bytes, session_id: str) -> tuple[int, bytes, tuple[str, ...]]:
+        """Send one request, and return its status, its body and the names of the engines that answered.
+
+        Status 0 means no answer, and the body has the cause.
+        """
         headers = {"Content-Type": "application/json", "X-Session-ID": session_id}
         try:
             async with self._http.post(f"{self.url}/inference/v1/generate", data=body, headers=headers) as response:
-                return response.status, await response.read()
+                engines = read_engine_names(response.headers.get(NAME_HEADER, ""))
+                return response.status, await response.read(), engines
         except (aiohttp.ClientError, TimeoutError) as error:
-            return 0, f"{self.url} did not answer: {error}".encode()
+            return 0, f"{self.url} did not answer: {error}".encode(), ()
+
+
+def blaming(engines: Iterable[str], problem: str) -> str:
+    """Put the engines' names in front of a problem with their reply, where a cut of the text leaves them."""
+    names = ", ".join(dict.fromkeys(engines))
+    return f"{names}: {problem}" if names else problem
 
 
 def read_reply(data: bytes, request: Request, layout: MoeLayout | None) -> list[Completion]:

@@ -10,14 +10,17 @@ import httpx
 
 from schemas.config.inference import PauseMode
 from schemas.engine_health import (
+    ABOUT,
     CALL_HEADER,
     LOAD_ADAPTER,
     OUT_OF_ROTATION,
     READ_AHEAD,
     ROTATION_HEADER,
+    RUN_HEADER,
     WITHDRAW,
     RotationWord,
 )
+from schemas.engine_names import NAME_HEADER
 from schemas.errors import KNOWN_VLLM, EngineError, RunError
 from schemas.runtime.live import EngineAddress
 from schemas.runtime.tasks import background
@@ -42,12 +45,14 @@ class AdminClient:
     Every call raises `EngineError` if the engine is unreachable or fails, and `RunError` if a retry could not help.
     """
 
-    def __init__(self, address: EngineAddress, credential: str, timeout_s: float) -> None:
+    def __init__(self, address: EngineAddress, credential: str, timeout_s: float, *, run: str = "") -> None:
+        """With `run`, the namespace of a run, an engine that was started for another run refuses every call."""
         self.address = address
+        headers = {"Authorization": f"Bearer {credential}", NAME_HEADER: address.name}
         self._reads_ahead = True
         self._http = httpx.AsyncClient(
             base_url=address.url,
-            headers={"Authorization": f"Bearer {credential}"},
+            headers=headers | {RUN_HEADER: run} if run else headers,
             timeout=httpx.Timeout(timeout_s, connect=_POLL_TIMEOUT_S),
             limits=httpx.Limits(keepalive_expiry=4),
             verify=address.url.startswith("https:"),  # Loading the authorities takes 20 ms for each engine.
@@ -71,6 +76,13 @@ class AdminClient:
 
     async def is_paused(self) -> bool:
         return bool(await self._field("/is_paused", "is_paused"))
+
+    async def in_flight(self) -> int:
+        """Count the requests for generation that the engine has taken and not answered."""
+        count = await self._field(ABOUT, "in_flight")
+        if not isinstance(count, int):
+            raise EngineError(f"{self.address.name} gave no number of requests at {ABOUT}")
+        return count
 
     async def pause(self, mode: PauseMode, *, clear_cache: bool) -> None:
         await self._call("POST", "/pause", params={"mode": mode, "clear_cache": clear_cache})

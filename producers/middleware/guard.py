@@ -1,15 +1,17 @@
 """What rollbus adds to an engine's HTTP server. Stock vLLM loads it with `--middleware`; the embedded engine wraps itself in it.
 
 It guards the admin routes, keeps an engine without valid weights from generating, makes `/health` tell of a hung core,
-says whether an admin call has arrived, reads weights ahead of their load, and carries a prompt's routed experts from
-the prefill engine to the decode engine.
+says whether an admin call has arrived, reads weights ahead of their load, names the engine in its replies, and carries a
+prompt's routed experts from the prefill engine to the decode engine.
 """
 
 import asyncio
 import hmac
+import json
 import os
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 from producers.middleware.asgi import (
     App,
@@ -28,9 +30,10 @@ from producers.middleware.asgi import (
 from producers.middleware.health import CoreWatch, Rotation
 from producers.middleware.open_calls import OpenCalls
 from producers.middleware.read_ahead import read_ahead
+from producers.middleware.replies import Replies
 from producers.middleware.route_relay import relay_routes
 from producers.middleware.weight_gate import WATCHED_PATHS, WeightGate, read_call
-from schemas.engine_health import CALL_HEADER, READ_AHEAD, ROTATION_HEADER, WITHDRAW
+from schemas.engine_health import ABOUT, CALL_HEADER, READ_AHEAD, ROTATION_HEADER, RUN_HEADER, WITHDRAW
 from schemas.errors import ConfigError
 
 CREDENTIAL_FILE_VARIABLE = "ROLLBUS_CREDENTIAL_FILE"
@@ -43,6 +46,8 @@ LOAD_TIMEOUT_VARIABLE = "ROLLBUS_LOAD_TIMEOUT_S"
 """The time after which a load, a pause or a resume counts as failed, and the engine as unhealthy."""
 STALL_TIMEOUT_VARIABLE = "ROLLBUS_STALL_TIMEOUT_S"
 """The time for which the engine's core may be silent, outside a load, before the engine counts as unhealthy."""
+STARTED_WITH_VARIABLE = "ROLLBUS_STARTED_WITH"
+"""JSON that says for which run and with which settings the engine was started. Without it, the engine cannot join a run."""
 MAX_BODY_BYTES = 256 << 20
 """The largest request body that the middleware reads. Under prefill/decode it includes the prompt's routes."""
 
@@ -74,6 +79,7 @@ class EngineMiddleware:
         gated: bool | None = None,
         has_step_zero: bool | None = None,
         load_timeout_s: float | None = None,
+        started_with: dict[str, Any] | None = None,
     ) -> None:
         self._app = app
         credential = _credential_from_environment() if credential is None else credential
@@ -89,6 +95,8 @@ class EngineMiddleware:
         self._rotation = Rotation(gated=gated)
         self._gate = WeightGate(gated=gated, has_step_zero=has_step_zero)
         self._open_calls = OpenCalls()
+        self._replies = Replies()
+        self._started_with = started_with or json.loads(os.environ.get(STARTED_WITH_VARIABLE, "null"))
         # A label or a resume must not overtake a load whose caller gave up on it.
         self._admin_lock = asyncio.Lock()
 
@@ -107,11 +115,16 @@ class EngineMiddleware:
                 await error.answer(send)
 
     async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] in GENERATION_PATHS:
+            with self._replies.answering(send) as send_named:
+                await self._generate(scope, receive, send_named)
+            return
         if scope["path"] in _PUBLIC:
             await self._route(scope, receive, send)
             return
         if not self._authorized(scope):
             raise HttpError(401, "This route needs the run's credential as a bearer token.")
+        self._replies.take_name(scope)
         call_id = header(scope, CALL_HEADER.encode())
         if scope["method"] == "DELETE" and scope["path"] == WITHDRAW:
             await answer_json(send, {"withdrawn": self._open_calls.withdraw(call_id)})
@@ -123,15 +136,21 @@ class EngineMiddleware:
         else:
             await self._route(scope, receive, send)
 
+    async def _generate(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._gate.require_serving()
+        if scope["method"] == "POST" and scope["path"] == _GENERATE:
+            body = await read_body(scope, receive, MAX_BODY_BYTES)
+            await relay_routes(self._app, scope, body, receive, send, label=self._gate.label, name=self._replies.name)
+        else:
+            await self._app(scope, receive, send)
+
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"]
-        if path in GENERATION_PATHS:
-            self._gate.require_serving()
-        elif path == "/health":
+        if path == "/health":
             self._check_health(scope)
-        if scope["method"] == "POST" and path == _GENERATE:
-            body = await read_body(scope, receive, MAX_BODY_BYTES)
-            await relay_routes(self._app, scope, body, receive, send, label=self._gate.label)
+        if scope["method"] == "GET" and path == ABOUT:
+            about = {"name": self._replies.name, "in_flight": self._replies.in_flight}
+            await answer_json(send, about | {"started_with": self._started_with})
         elif scope["method"] == "POST" and path == "/rollbus/abandon_transfer":
             self._gate.abandon_transfer()
             await send({"type": "http.response.start", "status": 200, "headers": [(b"content-length", b"0")]})
@@ -151,6 +170,9 @@ class EngineMiddleware:
         self._rotation.require_in()
 
     def _authorized(self, scope: Scope) -> bool:
+        run = header(scope, RUN_HEADER.encode()).decode("latin-1")
+        if run and self._started_with and run != self._started_with["run"]:
+            return False
         return hmac.compare_digest(header(scope, b"authorization"), self._authorization)
 
     async def _run_admin_call(self, scope: Scope, body: bytes, send: Send) -> None:

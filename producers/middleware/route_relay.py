@@ -2,11 +2,13 @@
 
 The router returns only decode's reply, but copies prefill's `kv_transfer_params` into decode's request, unknown keys included.
 The label of prefill's weights travels the same way, and decode takes no KV from other weights than its own.
+So does prefill's name, which decode adds to its reply.
 """
 
 import json
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,8 @@ from producers.middleware.asgi import (
     to_json,
     with_length,
 )
+from producers.middleware.replies import with_engine_name
+from schemas.engine_names import is_engine_name
 from schemas.errors import RoutingError
 from schemas.request_limits import TOO_MANY_VALUES, has_too_many_values
 from schemas.routed_experts import decode_npy, encode_npy
@@ -34,21 +38,27 @@ RECOMPUTED = "prompt_recomputed"
 
 _PROMPT_ROWS = "prompt_routed_experts"
 _LABEL = "prefill_weight_version"
+_NAME = "prefill_engine"
 _START = "routed_experts_prompt_start"
 
 _Json = dict[str, Any]
 
 
-async def relay_routes(app: App, scope: Scope, body: bytes, receive: Receive, send: Send, *, label: str | None) -> None:
+async def relay_routes(
+    app: App, scope: Scope, body: bytes, receive: Receive, send: Send, *, label: str | None, name: str | None = None
+) -> None:
     """Serve one generate request. Unless it is a prefill or a decode leg, it is passed on without being parsed.
 
-    `label` is that of this engine's weights, or None while they change.
+    `label` is that of this engine's weights, or None while they change. `name` is the engine's, if it has one.
     """
     request = _parse_leg(body) if b'"do_remote_' in body else None
     if request and request["kv_transfer_params"].get("do_remote_decode"):
-        send = _EditingSend(send, _move_routes_to_transfer_params)
+        send = _EditingSend(send, partial(_move_routes_to_transfer_params, name=name))
     elif request and request["kv_transfer_params"].get("do_remote_prefill"):
+        prefill_name = request["kv_transfer_params"].pop(_NAME, None)
         if request["kv_transfer_params"].pop(_LABEL, label) == label:
+            if name and is_engine_name(prefill_name):
+                send = partial(_send_naming, send, prefill_name)
             send = _EditingSend(send, _RouteJoiner(request).join)
         else:
             del request["kv_transfer_params"]  # This engine then computes the prompt, and its routes, itself.
@@ -73,12 +83,18 @@ def _parse_leg(body: bytes) -> _Json | None:
     return request if well_formed else None
 
 
-def _move_routes_to_transfer_params(reply: _Json) -> None:
+async def _send_naming(send: Send, name: str, message: Message) -> None:
+    await send(with_engine_name(message, name) if message["type"] == "http.response.start" else message)
+
+
+def _move_routes_to_transfer_params(reply: _Json, name: str | None) -> None:
     """Move the prompt's rows to where the router will pass them on, with their label. Every choice has the same ones."""
     if reply.get("kv_transfer_params") and reply["choices"]:
         reply["kv_transfer_params"][_PROMPT_ROWS] = reply["choices"][0].get("routed_experts")
         if versions := reply["choices"][0].get("weight_versions"):
             reply["kv_transfer_params"][_LABEL] = versions[0]["version"]
+        if name:
+            reply["kv_transfer_params"][_NAME] = name
         for choice in reply["choices"]:
             choice["routed_experts"] = None
 

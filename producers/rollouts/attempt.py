@@ -9,10 +9,12 @@ from producers.envs.api import DropGroup, Task
 from producers.envs.mixture import Assignment
 from producers.envs.plain_values import as_json, fields_as_json
 from producers.rollouts.trajectory import Trajectory
+from router.generate import Session
 from schemas.dropped_payload import MAX_DROPPED_ROLLOUTS, DroppedGroup, Passage, encode_dropped
 from schemas.events import label_step
 
 Decode = Callable[[Sequence[int]], str]
+_MOST_ENGINES = 16
 
 
 @dataclass
@@ -23,6 +25,12 @@ class Attempt:
     """Of the rollouts that have begun. They grow as the rollouts go on."""
     given_up: DropGroup | None = None
     """Why the worker has cancelled it, if the group is to be dropped for that."""
+    session: Session | None = None
+
+    @property
+    def engines(self) -> list[str]:
+        """The names of the engines that have answered so far, or of the latest if there are many."""
+        return list(self.session.engines)[-_MOST_ENGINES:] if self.session else []
 
     @property
     def oldest_step(self) -> int | None:

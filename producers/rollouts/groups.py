@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+from msgspec.structs import replace
 
 from bus.payloads import PayloadStore
 from producers.envs.api import DropGroup
@@ -26,7 +27,15 @@ from producers.rollouts.trajectory import Trajectory
 from router.generate import GenerateClient, Session
 from schemas.config.inference import InferenceConfig
 from schemas.config.rollouts import RolloutsConfig, SamplingConfig
-from schemas.events import GroupDropped, GroupFinished, ModelAnnounced, Rollout, label_step
+from schemas.events import (
+    MAX_EVENT_BYTES,
+    GroupDropped,
+    GroupFinished,
+    ModelAnnounced,
+    Rollout,
+    encode_event,
+    label_step,
+)
 from schemas.group_payload import SampleArrays, encode_group
 from schemas.payload import group_bucket
 
@@ -72,7 +81,7 @@ class GroupRunner:
         columns, extents = encode_group(arrays)
         token_prefixes, route_prefixes = find_prefixes(arrays)
         labels = {span.label for rollout in rollouts for sample in rollout.samples for span in sample.sampled}
-        return GroupFinished(
+        finished = GroupFinished(
             group=group,
             env=assignment.env_name,
             task=assignment.index,
@@ -88,6 +97,7 @@ class GroupRunner:
             token_prefixes=token_prefixes,
             route_prefixes=route_prefixes,
         )
+        return _with_engines(finished, [trajectory.engines for _, trajectory in results])
 
     async def _arrays(self, trajectories: list[Trajectory]) -> list[SampleArrays]:
         """Return every sample's arrays, with the teacher's logprobs if the run has a teacher."""
@@ -105,12 +115,15 @@ class GroupRunner:
         record = await asyncio.to_thread(attempt.record, assignment, drop, self.template.decode)
         payload = await self.store.put(group_bucket(group, self.groups_per_step), [[np.frombuffer(record, np.uint8)]])
         reason, detail = recordable(drop)
-        return GroupDropped(group=group, env=env, task=task, reason=reason, detail=detail, payload=payload)
+        return GroupDropped(
+            group=group, env=env, task=task, reason=reason, detail=detail, payload=payload, engines=attempt.engines
+        )
 
     async def rollouts(
         self, assignment: Assignment, session: Session, size: int, attempt: Attempt
     ) -> list[tuple[float, Trajectory]]:
         """Run `size` rollouts of a task, and return each with its reward. Raises `DropGroup` or `ConfigError`."""
+        attempt.session = session
         sampler = GroupSampler(
             self.client, session, self.model, self.template.backend_tokenizer, self.sampling, self.inference
         )
@@ -153,6 +166,17 @@ class GroupRunner:
             return result, chat.trajectory
         # Read it now, so that a bad reward stops the other rollouts, and a dict that the environment reuses is copied.
         return plain_score(result), chat.trajectory
+
+
+def _with_engines(finished: GroupFinished, engines: list[list[str]]) -> GroupFinished:
+    """Add each rollout's engines to `finished`, unless no reply named one or the event would then be too large."""
+    if not any(engines):
+        return finished
+    named = replace(finished, engines=engines)
+    if len(encode_event(named)) > MAX_EVENT_BYTES:
+        logger.warning("group %d has no room in its event for the names of its engines", finished.group)
+        return finished
+    return named
 
 
 async def _score_group(assignment: Assignment, results: list[object]) -> Sequence[object]:

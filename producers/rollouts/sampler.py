@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 
 from producers.envs.api import ConversationTooLong, DropGroup
 from producers.rollouts.trajectory import Trajectory
-from router.generate import BadReply, Completion, GenerateClient, Request, RequestRefused, Session
+from router.generate import BadReply, Completion, GenerateClient, Request, RequestRefused, Session, blaming
 from schemas.config.inference import InferenceConfig
 from schemas.config.rollouts import SamplingConfig, check_stop_strings
 from schemas.engine_api import MAX_REQUEST_STOPS
@@ -90,7 +90,8 @@ class GroupSampler:
         while True:
             part = await self._generate(request)
             if part.tokens:
-                self._check(part)
+                if problem := self._problem_with(part):
+                    raise BadReply(blaming(part.engines, problem))
                 part = _end_at_stop_string(part, matcher) if matcher else part
                 parts.append(part)
             if part.finish_reason != "abort" or len(part.tokens) == request.max_tokens:
@@ -112,13 +113,14 @@ class GroupSampler:
             prompt, budget, temperature, routes_from, top_p=sampling.top_p, top_k=top_k, stop=stop[:MAX_REQUEST_STOPS]
         )
 
-    def _check(self, completion: Completion) -> None:
+    def _problem_with(self, completion: Completion) -> str | None:
         if not self._in_vocabulary(completion.tokens):
-            raise BadReply(f"the engine sampled ids outside the vocabulary of {self._model.vocab_size}")
+            return f"the engine sampled ids outside the vocabulary of {self._model.vocab_size}"
         if completion.kept is not None and completion.kept.values.max() >= self._model.vocab_size:
-            raise BadReply(f"the engine's sampling_mask has ids outside the vocabulary of {self._model.vocab_size}")
+            return f"the engine's sampling_mask has ids outside the vocabulary of {self._model.vocab_size}"
         if unknown := [span.version for span in completion.versions if not is_label(span.version)]:
-            raise BadReply(f"the engine sampled from weights labelled {unknown[0]!r}, which this run did not publish")
+            return f"the engine sampled from weights labelled {unknown[0]!r}, which this run did not publish"
+        return None
 
     def _in_vocabulary(self, tokens: list[int]) -> bool:
         return min(tokens) >= 0 and max(tokens) < self._model.vocab_size

@@ -77,6 +77,8 @@ class Trajectory:
     def __init__(self) -> None:
         self._sequences: list[_Sequence] = []
         self._turns: list[_Turn] = []
+        self.engines: list[str] = []
+        """The names of the engines behind its tokens, in the order of their first replies."""
         self.unanswered: list[int] = []
         """The prompt of a turn that has no reply yet."""
         self.finish_reason = ""
@@ -109,6 +111,7 @@ class Trajectory:
         sequence.tokens += prompt[len(sequence.tokens) :]
         for part in parts:
             sequence.extend(part)
+            self.engines += [name for name in part.engines if name not in self.engines]
         self._turns.append(_Turn(sequence, len(prompt), len(sequence.tokens)))
         self.unanswered = []
         self.metrics["turns"] = len(self._turns)

@@ -93,7 +93,10 @@ class GroupFinished(BaseEvent, frozen=True, kw_only=True):
     route_prefixes: PrefixTree | None = None
     """The prefixes of equal tokens and equal routes. None if those are `token_prefixes`."""
     engines: list[list[str]] = []
-    """For each rollout, the names of the engines that sampled its turns. Empty before format 4."""
+    """For each rollout, the names of the engines that sampled its turns, or ran their prompts.
+
+    Empty before format 4, if no reply named its engine, and if the event has no room for the names.
+    """
 
     def samples(self) -> Iterator[Sample]:
         return (sample for rollout in self.rollouts for sample in rollout.samples)

@@ -11,11 +11,13 @@ import pytest
 from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse
 
+from consumers.engine_admin.client import AdminClient
 from producers.middleware.guard import EngineMiddleware
 from router.generate import GenerateClient, Request, Session
 from router.readiness import await_generation
 from router.vllm_router import ROUTER_ENV, router_command
 from schemas.config.routers import VllmRouterConfig
+from schemas.engine_names import NAME_HEADER
 from schemas.errors import RoutingError
 from schemas.routed_experts import decode_response, encode_npy
 from schemas.runtime.live import EngineAddress
@@ -138,6 +140,20 @@ async def test_behind_the_real_router_each_turn_equals_one_engines_and_decode_co
             np.testing.assert_array_equal(split.routes, whole.routes)
             prompt, start = [*prompt, *split.tokens, 7, 8, 9], len(prompt) + len(split.tokens) - 1
     assert await decode.gauge("external_prefix_cache_hits_total") == await decode.gauge("prompt_tokens_total") > 0
+
+
+async def test_behind_the_real_router_a_reply_has_the_names_that_the_admin_gave_decode_and_prefill(routed, pair):
+    async def engines():
+        (completion,) = await routed.generate(Request(PROMPT, 2, temperature=0), Session("names"))
+        return completion.engines
+
+    assert await engines() == ()
+    for name, engine in zip(("prefill-0", "decode-1"), pair, strict=True):
+        async with AdminClient(EngineAddress(name, engine.server.url), "secret", 60) as admin:
+            await admin.status()
+        await engine.http.get("/health", headers={NAME_HEADER: "without-the-credential"})
+
+    assert await engines() == ("decode-1", "prefill-0")
 
 
 async def through_a_decoder_that_sends(rows, transfer):
