@@ -31,7 +31,8 @@ def train(config: RunConfig, session: TrainerSession) -> None:
             session.save_checkpoint(step, lambda path: torch.save(states, path / "state.pt"))
 
     for step in session.steps(checkpoint_if_due):
-        total = 0.0
+        total, settings = 0.0, session.step_config.trainer  # With any changes that `rollbus set` has made.
+        optimizer.param_groups[0]["lr"] = settings.lr
         for batch in step.micro_batches:
             session.note_progress()
             with replay_routes(model, batch.routes[None]) if layout else nullcontext():
@@ -40,7 +41,7 @@ def train(config: RunConfig, session: TrainerSession) -> None:
             sampled = batch.loss_mask.nonzero()[:, 0]
             policy = torch.distributions.Categorical(logits=logits[sampled - 1].float() / config.sampling.temperature)
             ratio = (sampled_logprobs(logits, batch, config.sampling) - batch.logprobs[sampled]).exp().clamp(max=3)
-            bonus = config.trainer.loss.entropy_bonus * policy.entropy()
+            bonus = settings.loss.entropy_bonus * policy.entropy()
             loss = -(ratio * batch.advantages[sampled] + bonus).sum() / step.loss_tokens
             loss.backward()
             total += loss.item()

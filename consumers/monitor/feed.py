@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from consumers.monitor.sinks import Sink
+from schemas.events import Rewound
 from schemas.runtime.files import write_atomically
 
 logger = logging.getLogger("rollbus.monitor")
@@ -18,6 +19,8 @@ logger = logging.getLogger("rollbus.monitor")
 MAX_BACKLOG_VALUES = 500_000
 """The most values, about 50 MB, that may wait for a failing sink. Later points are only in `metrics.jsonl`."""
 _MAX_BACKOFF_S = 60
+_LAST_REWIND = "rewound_at_group"
+"""In a cursor: the `first_group` of the last rewind that it accounts for."""
 
 
 class Point(NamedTuple):
@@ -30,7 +33,7 @@ class Feed:
     """Queues points for one sink, and reopens the sink whenever it fails.
 
     The file `cursor` keeps the last step sent of each series, so that a restart of the monitor or the trainer repeats
-    none.
+    none. After a rewind, the steps that are trained again are sent again.
     """
 
     def __init__(self, name: str, open_sink: Callable[[], Sink], cursor: Path | None) -> None:
@@ -38,7 +41,7 @@ class Feed:
         self._open_sink = open_sink
         self._cursor = cursor
         self._sink: Sink | None = None
-        self._points: queue.Queue[Point | None] = queue.Queue()
+        self._points: queue.Queue[Point | Rewound | None] = queue.Queue()
         self._values_put = self._values_taken = 0
         """Each is written by one thread alone."""
         self._is_full = False
@@ -58,6 +61,10 @@ class Feed:
                 "%s is too far behind, and misses the steps from %d until it catches up", self._name, point.step
             )
 
+    def rewind(self, rewound: Rewound) -> None:
+        """Take the steps after the rewind's as new. A restarted monitor reads the event again, and that does nothing."""
+        self._points.put(rewound)
+
     def finish(self) -> None:
         """Have the thread close the sink once the queued points are sent."""
         self._points.put(None)
@@ -70,14 +77,26 @@ class Feed:
     def _run(self) -> None:
         self._send(None)
         while point := self._points.get():
+            if isinstance(point, Rewound):
+                self._rewind(point)
+                continue
             self._values_taken += len(point.metrics)
             if point.step > self._sent.get(point.series, -1):
                 self._send(point)
                 self._sent[point.series] = point.step
-                with suppress(OSError):
-                    if self._cursor:
-                        write_atomically(self._cursor, json.dumps(self._sent).encode())
+                self._save_cursor()
         self._close()
+
+    def _rewind(self, rewound: Rewound) -> None:
+        if rewound.first_group > self._sent.get(_LAST_REWIND, -1):
+            self._sent = {series: min(step, rewound.step) for series, step in self._sent.items()}
+            self._sent[_LAST_REWIND] = rewound.first_group
+            self._save_cursor()
+
+    def _save_cursor(self) -> None:
+        with suppress(OSError):
+            if self._cursor:
+                write_atomically(self._cursor, json.dumps(self._sent).encode())
 
     def _send(self, point: Point | None) -> None:
         backoff_s = 0.1

@@ -16,7 +16,8 @@ from consumers.monitor.feed import Feed, Point
 from consumers.monitor.run_warnings import RunWarnings
 from consumers.monitor.sinks import Sink
 from schemas.config.run import RunConfig
-from schemas.events import DamageFound, EnginesReported, Evaluated, PauseSet, StepTrained
+from schemas.config.steering import changes_at, describe_change, standing_changes
+from schemas.events import DamageFound, EnginesReported, Evaluated, PauseSet, Rewound, StepTrained
 from schemas.runtime.live import EngineProgress, Progress, write_progress
 from schemas.runtime.run_dir import RunDir
 
@@ -45,6 +46,9 @@ def feeding_sinks(
                 metrics |= {f"dropped/{reason}": count for reason, count in service.ledger.dropped.items()}
             for feed in feeds.values():
                 feed.put(Point(event.topic, event.step, metrics))
+        elif isinstance(event, Rewound):
+            for feed in feeds.values():
+                feed.rewind(event)
 
     try:
         yield observe
@@ -57,7 +61,7 @@ def feeding_sinks(
                 logger.warning("%s has not taken the last metrics; metrics.jsonl has them all", name)
 
 
-async def monitor(service: Service[Ledger], _: RunConfig) -> None:
+async def monitor(service: Service[Ledger], config: RunConfig) -> None:
     """Keep the run's progress file up to date with the log, until cancelled."""
     recent: deque[Entry] = deque(maxlen=_RECENT_STEPS)
 
@@ -79,7 +83,8 @@ async def monitor(service: Service[Ledger], _: RunConfig) -> None:
     def write() -> None:
         with suppress(OSError):
             progress = _summarise(service, recent, last_truncation, have_served)
-            write_progress(service.run_dir, replace(progress, warnings=warnings.lines()))
+            changed = _changed_settings(service.ledger, config)
+            write_progress(service.run_dir, replace(progress, warnings=warnings.lines(), changed_settings=changed))
 
     service.observers.append(track_steps)
     try:
@@ -94,6 +99,13 @@ async def monitor(service: Service[Ledger], _: RunConfig) -> None:
         write()
 
 
+def _changed_settings(ledger: Ledger, config: RunConfig) -> list[str]:
+    """Describe the changes that the next step to be trained has, and those that are still to come."""
+    step = (ledger.trained.step if ledger.trained else 0) + 1
+    to_come = [change for change in standing_changes(config, ledger.settings) if change.step > step]
+    return [describe_change(change) for change in (*changes_at(config, ledger.settings, step), *to_come)]
+
+
 def _truncation(trained: StepTrained | None) -> tuple[int, float] | None:
     """The step and the share of its samples that were cut, if any were."""
     if trained and (share := trained.metrics.get("truncated")):
@@ -105,7 +117,7 @@ def _summarise(
     service: Service[Ledger], recent: deque[Entry], last_truncation: tuple[int, float] | None, have_served: set[str]
 ) -> Progress:
     """Summarise the run's progress. `recent` has the entries of the latest trained steps."""
-    ledger, max_steps = service.ledger, service.mode.last_step
+    ledger, max_steps = service.ledger, service.last_step()
     step = ledger.trained.step if ledger.trained else 0
     seconds = recent[-1].time - recent[0].time if recent else 0
     since_the_first = [entry.event.metrics for entry in list(recent)[1:] if isinstance(entry.event, StepTrained)]

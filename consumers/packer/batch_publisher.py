@@ -10,11 +10,13 @@ from bus.ledger import Ledger
 from bus.service import Service
 from consumers.packer.building import StepBuilder
 from consumers.packer.group_columns import GroupColumns
+from consumers.packer.skipping import batching_for
 from consumers.packer.updates import UpdateSplitter
 from schemas.columns import Columns
-from schemas.config.packer import PackerConfig
+from schemas.config.run import RunConfig
+from schemas.config.steering import changes_at
 from schemas.errors import PayloadError
-from schemas.events import BatchesBuilt, GroupFinished, ModelAnnounced
+from schemas.events import BatchesBuilt, GroupFinished, ModelAnnounced, SettingsChanged
 from schemas.payload import batch_bucket
 
 _STEPS_AHEAD = 8
@@ -36,15 +38,14 @@ class BatchPublisher:
         self,
         service: Service[Ledger],
         columns: GroupColumns,
-        config: PackerConfig,
-        data_ranks: int,
+        config: RunConfig,
         splitter: UpdateSplitter,
     ) -> None:
         self._service = service
         self._ledger = service.ledger
         self._columns = columns
         self._config = config
-        self._data_ranks = data_ranks
+        self._data_ranks = config.trainer.data_ranks
         self._splitter = splitter
 
     async def run(self) -> None:
@@ -73,7 +74,7 @@ class BatchPublisher:
         ledger = self._ledger
         number = max(after, ledger.checkpoint_step) + 1
         trained = max(ledger.trained.step if ledger.trained else 0, ledger.checkpoint_step)
-        is_due = number <= min(trained + _STEPS_AHEAD, self._service.mode.last_step)
+        is_due = number <= min(trained + _STEPS_AHEAD, self._service.last_step())
         return number if is_due and number in ledger.steps else None
 
     def _lacks(self, step: int, rank: int) -> bool:
@@ -103,14 +104,17 @@ class BatchPublisher:
                     metrics=metrics,
                     updates=builder.updates,
                     batching=model.batching,
+                    settings=builder.settings,
                 )
             )
         self._columns.forget(group.group for group in builder.groups)
 
     def _plan(self, step: EncodedStep, model: ModelAnnounced) -> tuple[StepBuilder, dict[str, float]]:
-        builder = StepBuilder(
-            step.decode(), model.layout, self._config, self._data_ranks, self._splitter, model.batching
-        )
+        committed = step.decode()
+        manifest = committed.manifest
+        changes = changes_at(self._config, SettingsChanged(changes=manifest.settings), manifest.step)
+        batching = batching_for(changes, model.batching)
+        builder = StepBuilder(committed, model.layout, self._config.packer, self._data_ranks, self._splitter, batching)
         return builder, builder.metrics()
 
     async def _read(self, step: int, groups: list[GroupFinished]) -> dict[int, Columns] | None:

@@ -68,6 +68,7 @@ class StepBuilder:
         for entry in self._samples:
             self._group_loss_tokens[entry.group.group] += self._sampled_tokens(entry.sample)
         self.groups = step.groups
+        self.settings = step.manifest.settings
         self.rollouts = sum(len(group.rollouts) for group in step.groups)
         self.loss_tokens = sum(self._group_loss_tokens.values())
         self.updates = [self._update_size(update) for update in plan.updates]

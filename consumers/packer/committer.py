@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from bus.ledger import Ledger
 from bus.log import Entry
 from bus.service import Service
+from bus.steering import has_open_request
 from consumers.packer.advantages import load_advantage
 from consumers.packer.checks import ColumnTypes, check_shape, check_values, score
 from consumers.packer.decisions import Stragglers, decide_drops, decide_step, totals_after
@@ -19,8 +20,8 @@ from consumers.packer.group_columns import READS_AT_ONCE, GroupColumns
 from consumers.packer.updates import UpdateSplitter
 from consumers.packer.waiting import Verdict, WaitingGroups
 from schemas.columns import Columns
-from schemas.config.packer import PackerConfig
-from schemas.config.rollouts import RolloutsConfig
+from schemas.config.run import RunConfig
+from schemas.config.steering import changes_at, is_weight
 from schemas.errors import PayloadError
 from schemas.events import Drop, DropsCommitted, GroupFinished, ModelAnnounced, StepCommitted
 
@@ -45,20 +46,19 @@ class Committer:
         self,
         service: Service[Ledger],
         columns: GroupColumns,
-        config: PackerConfig,
-        rollouts: RolloutsConfig,
-        data_ranks: int,
+        config: RunConfig,
         splitter: UpdateSplitter,
     ) -> None:
         self._service = service
         self._ledger = service.ledger
         self._columns = columns
-        self._config = config
-        self._data_ranks = data_ranks
+        self._run_config = config
+        self._config = config.packer
+        self._data_ranks = config.trainer.data_ranks
         self._splitter = splitter
-        self._advantage = load_advantage(config.advantage)
-        self._waiting = WaitingGroups(self._ledger, config.lag_limit)
-        self._drops = DropWatch(self._ledger, rollouts)
+        self._advantage = load_advantage(config.packer.advantage)
+        self._waiting = WaitingGroups(self._ledger, config.packer.lag_limit)
+        self._drops = DropWatch(self._ledger, config.rollouts)
         self._column_types = ColumnTypes()
         self._hold: _Hold | None = None
         self._straggler_wait_s = 0.0
@@ -71,7 +71,7 @@ class Committer:
         return self._ledger.model
 
     def _steps_remain(self) -> bool:
-        return self._ledger.totals.step < self._service.mode.last_step and not self._ledger.ends_run
+        return self._ledger.totals.step < self._service.last_step() and not self._ledger.ends_run
 
     async def run(self) -> None:
         while self._steps_remain():
@@ -104,11 +104,16 @@ class Committer:
 
     def _next_manifest(self, seen: int) -> StepCommitted | None:
         """Return the next step's manifest if it can be committed. Sets `_hold` if it waits for stragglers."""
-        began = time.monotonic()
+        began, ledger = time.monotonic(), self._ledger
+        if has_open_request(ledger):
+            self._hold = None
+            return None
         if self._hold and began < self._hold.until and not self._have_ended(self._hold.groups):
             return None
+        changes = changes_at(self._run_config, ledger.settings, ledger.totals.step + 1)
+        settings = [change for change in changes if not is_weight(change.key)]
         step = decide_step(
-            self._ledger, self._waiting, self._config, data_ranks=self._data_ranks, splitter=self._splitter
+            ledger, self._waiting, self._config, data_ranks=self._data_ranks, splitter=self._splitter, settings=settings
         )
         if isinstance(step, Stragglers):
             hold_s = min((time.monotonic() - began) / _SHARE_FOR_STRAGGLERS, _MAX_HOLD_S)

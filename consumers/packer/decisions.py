@@ -1,13 +1,14 @@
 """What a packer should commit next, as a pure function of the ledger."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 
 from bus.ledger import Ledger
 from consumers.packer.checks import NO_SIGNAL
 from consumers.packer.rank_plan import plan_for_manifest
+from consumers.packer.skipping import batching_for
 from consumers.packer.stragglers import must_wait_for
 from consumers.packer.updates import ONE_UPDATE, UpdateSplitter
 from consumers.packer.waiting import WaitingGroups
@@ -20,6 +21,7 @@ from schemas.events import (
     DropsCommitted,
     GroupDropped,
     RewardSum,
+    SettingChange,
     StepCommitted,
     Totals,
 )
@@ -64,7 +66,13 @@ def decide(
 
 
 def decide_step(
-    ledger: Ledger, waiting: WaitingGroups, config: PackerConfig, *, data_ranks: int, splitter: UpdateSplitter
+    ledger: Ledger,
+    waiting: WaitingGroups,
+    config: PackerConfig,
+    *,
+    data_ranks: int,
+    splitter: UpdateSplitter,
+    settings: Sequence[SettingChange] = (),
 ) -> StepCommitted | Stragglers | None:
     """Make the next step's manifest, or name the groups that it waits for. It costs nothing until a step is full."""
     step, size = ledger.totals.step + 1, config.groups_per_step
@@ -77,10 +85,11 @@ def decide_step(
         return None
     taken, drops = fresh[:size], _drops(ledger, waiting)
     groups = [ledger.finished[group.group] for group in taken]
-    batching, split = ledger.model.batching if ledger.model else PLAIN_BATCHING, splitter.split(step, size)
+    batching = batching_for(settings, ledger.model.batching if ledger.model else PLAIN_BATCHING)
+    split = splitter.split(step, size)
     plan = plan_for_manifest(step, groups, taken, config, batching=batching, data_ranks=data_ranks, split=split)
     totals, filtered = totals_after(ledger, taken, drops), _filtered_rewards(ledger, drops)
-    return StepCommitted(taken=taken, drops=drops, plan=plan, totals=totals, filtered=filtered)
+    return StepCommitted(taken=taken, drops=drops, plan=plan, totals=totals, filtered=filtered, settings=list(settings))
 
 
 def decide_drops(ledger: Ledger, waiting: WaitingGroups, config: PackerConfig) -> DropsCommitted | None:

@@ -6,16 +6,22 @@ from bus.service import Service
 from consumers.packer.batch_publisher import BatchPublisher, CommittedPayloadLost
 from consumers.packer.committer import Committer
 from consumers.packer.group_columns import GroupColumns
+from consumers.packer.steering import answer_requests, retire_overridden
 from consumers.packer.updates import UpdateSplitter
 from schemas.config.run import RunConfig
 from schemas.runtime.tasks import background
 
 
 async def pack(service: Service[Ledger], config: RunConfig) -> None:
+    async with background(answer_requests(service, config), retire_overridden(service, config)):
+        await _commit_and_build(service, config)
+
+
+async def _commit_and_build(service: Service[Ledger], config: RunConfig) -> None:
     splitter = UpdateSplitter(config.trainer.updates_per_step, config.seed)
     columns = GroupColumns(service.payloads, config.packer.memory_bytes)
-    committer = Committer(service, columns, config.packer, config.rollouts, config.trainer.data_ranks, splitter)
-    publisher = BatchPublisher(service, columns, config.packer, config.trainer.data_ranks, splitter)
+    committer = Committer(service, columns, config, splitter)
+    publisher = BatchPublisher(service, columns, config, splitter)
     timeout_s = config.supervisor.startup_timeout_s
     await service.until_ready(lambda: service.ledger.model, "the trainer to announce its model", timeout_s)
     try:

@@ -1,10 +1,20 @@
 """Which of an update's samples are run, for a loss that gives a sample without an advantage no gradient."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
 
 from consumers.packer.advantages import Advantage
 from consumers.packer.turn_credit import turn_advantages
-from schemas.events import AcceptedGroup, GroupFinished
+from schemas.events import AcceptedGroup, Batching, GroupFinished, SettingChange
+
+_TERMS_OF_EVERY_SAMPLE = {"trainer.loss.entropy_bonus", "trainer.loss.kl_coef", "trainer.loss.distill_coef"}
+
+
+def batching_for(changes: Iterable[SettingChange], announced: Batching) -> Batching:
+    """Adapt the trainer's batching to a step's `changes`. They may add a term that gives every sample a gradient."""
+    has_term = any(change.key in _TERMS_OF_EVERY_SAMPLE and change.value for change in changes)
+    return replace(announced, skips_zero_advantages=False) if has_term else announced
 
 
 def samples_to_run(

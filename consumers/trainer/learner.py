@@ -23,6 +23,7 @@ from consumers.trainer.state.reference import ReferenceWeights
 from consumers.trainer.state.schedule import learning_rate
 from consumers.trainer.usage import UsageMeter
 from schemas.columns import TEACHER_LOGPROBS
+from schemas.config.run import RunConfig
 from schemas.config.trainer import TrainerConfig
 from schemas.errors import ConfigError
 from schemas.events import Batching
@@ -120,6 +121,18 @@ class Learner:
         if self._scorer.layout == "segments" and config.share_prefixes:
             return replace(batching, layout="shared_routes" if config.replay_routes else "shared_tokens")
         return batching
+
+    def follow(self, config: RunConfig) -> None:
+        """Take the learning rate, its schedule's length and the loss's coefficients from `config` from now on."""
+        loss = config.trainer.loss
+        if loss.kl_coef and not self.reference:
+            raise ConfigError(
+                "`rollbus set` has raised trainer.loss.kl_coef, and this config keeps no reference; "
+                "set trainer.loss.score_reference = true"
+            )
+        self._config, self._max_steps = config.trainer, config.max_steps
+        self._objective.config = loss
+        self._scorer.set_entropy_grad(loss.entropy_bonus > 0)
 
     def train_on(self, step: Step) -> dict[str, float]:
         """Make the step's updates, all at one learning rate, and return its metrics."""

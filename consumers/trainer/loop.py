@@ -61,7 +61,8 @@ def _train(config: RunConfig, session: TrainerSession, dims: ParallelDims, timeo
     )
 
     def publish(step: int) -> None:
-        session.publish_snapshot(step, partial(lora.snapshot, step, session.last_step) if lora else exporter.snapshot)
+        take = partial(lora.snapshot, step, session.last_step, session.step_config) if lora else exporter.snapshot
+        session.publish_snapshot(step, take)
 
     # An adapter is served from the start: on vLLM, a request that began without one would never get one.
     if session.start_step == 0 and not config.model.random_init and not (lora and lora.serves_adapter):
@@ -73,7 +74,7 @@ def _train(config: RunConfig, session: TrainerSession, dims: ParallelDims, timeo
         if not dims.world.any_rank(session.checkpoint_due(step)):
             return
         # The run or its job ends after any other checkpoint, so there is no training to go on with.
-        is_routine = step % config.checkpoint.every == 0 and step < session.last_step
+        is_routine = step % session.step_config.checkpoint.every == 0 and step < session.last_step
         if config.checkpoint.background and is_routine:
             session.save_checkpoint_snapshot(step, partial(checkpoints.take, step))
         else:
@@ -81,13 +82,15 @@ def _train(config: RunConfig, session: TrainerSession, dims: ParallelDims, timeo
 
     planned_last_step = session.last_step
     for step in session.steps(checkpoint_if_due):
+        planned_last_step = session.last_step
+        learner.follow(session.step_config)
         session.report(step, learner.train_on(step) | learner.usage.end_step())
         if dims.world.any_rank(not has_finite_weights(model)):
             raise Diverged(f"the weights are not finite after step {step.number}")
         publish(step.number)
         checkpoint_if_due(step.number)
     # A run that ends early finds out only after its last step.
-    if lora and not lora.has_model(session.trained_step, planned_last_step):
+    if lora and not lora.has_model(session.trained_step, planned_last_step, session.step_config):
         publish(session.trained_step)
     checkpoint_if_due(session.trained_step)
     session.await_writes()

@@ -11,19 +11,20 @@ from schemas.errors import ConfigError
 
 class Objective:
     def __init__(self, config: LossConfig, *, max_reply_tokens: int) -> None:
-        self._config = config
+        self.config = config
+        """Its coefficients may change between steps, and its `type` may not."""
         self._max_reply_tokens = max_reply_tokens
         self._policy_loss = load_loss(config.type)
 
     @property
     def needs_an_advantage(self) -> bool:
         """Whether a sample whose advantages are all 0 is sure to have no gradient. Of a user's loss nothing is known."""
-        config = self._config
+        config = self.config
         return config.type in LOSSES and not (config.entropy_bonus or config.kl_coef or config.distill_coef)
 
     def token_losses(self, tokens: ScoredTokens) -> Tensor:
         """Return one value for each token. Their sum over an update, divided by its tokens, is the update's loss."""
-        config = self._config
+        config = self.config
         if not len(tokens.logprobs):
             return tokens.logprobs
         losses = self._policy_loss(tokens, config)

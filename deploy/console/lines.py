@@ -9,6 +9,7 @@ from pathlib import Path
 from bus.recording.best_model import read_best
 from deploy.console import evaluation
 from deploy.console.status import Status
+from schemas.events import SUPERSEDED
 from schemas.model.lora_serving import ADAPTER_DIRECTORY
 from schemas.runtime.escaping import spell_out_controls
 from schemas.runtime.live import Progress
@@ -48,17 +49,29 @@ def step_line(progress: Progress) -> str:
         parts.append(f"{duration(progress.seconds_left)} left")
     if truncated := progress.metrics.get("truncated"):
         parts.append(f"{_percent(truncated)} truncated")
-    if dropped := sum(progress.dropped.values()):
+    if dropped := sum(count for reason, count in progress.dropped.items() if reason != SUPERSEDED):
         parts.append(f"{dropped} dropped")
     return "  ".join([*parts, "paused"] if progress.paused else parts)
 
 
 def detail_lines(progress: Progress) -> Iterator[str]:
     yield groups_line(progress)
+    yield from setting_lines(progress)
     yield from truncation_lines(progress)
     yield from straggler_lines(progress)
     yield from evaluation_lines(progress)
     yield from engine_lines(progress)
+
+
+def setting_lines(progress: Progress) -> list[str]:
+    return [f"rollbus set: {change}" for change in progress.changed_settings]
+
+
+def edited_config_line(run_dir: RunDir) -> str:
+    return (
+        f"warning: {run_dir.config} has been edited, which changes nothing until the run is resumed with it. "
+        "To change a live run, use `rollbus set`"
+    )
 
 
 def warning_lines(progress: Progress) -> list[str]:

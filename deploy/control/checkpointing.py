@@ -17,7 +17,7 @@ from schemas.config.loading import load_config
 from schemas.config.supervisor import SupervisorConfig
 from schemas.errors import BusError, RollbusError, RunError
 from schemas.events import CheckpointRequested, CheckpointSaved
-from schemas.runtime.live import read_addresses, read_heartbeats
+from schemas.runtime.live import config_in_use, read_addresses, read_heartbeats
 from schemas.runtime.run_dir import RunDir
 from schemas.runtime.shared_files import forget_misses
 from schemas.runtime.tasks import background
@@ -59,7 +59,7 @@ async def checkpoint_now(run_dir: RunDir, timeout_s: float | None, say: Callable
     """`rollbus checkpoint`. Raises `RunError` unless the steps trained so far end up in a checkpoint."""
     if not read_status(run_dir).running or not run_dir.recording.exists():
         raise RunError(f"no training run is live in {run_dir.path}")
-    config = load_config(run_dir.config)
+    config = load_config(config_in_use(run_dir))
     timeout_s = timeout_s or config.supervisor.checkpoint_timeout_s or SupervisorConfig().checkpoint_timeout_s
     saved, trained = await complete_step(run_dir), last_trained_step(run_dir)
     if trained <= saved:

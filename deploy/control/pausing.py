@@ -9,6 +9,7 @@ from deploy.control.connecting import POLL_S, open_log
 from schemas.config.loading import load_config
 from schemas.errors import RunError
 from schemas.events import EnginesReported, PauseSet
+from schemas.runtime.live import config_in_use
 from schemas.runtime.mode import resolve_mode
 from schemas.runtime.run_dir import RunDir
 
@@ -19,7 +20,7 @@ async def set_paused(run_dir: RunDir, paused: bool) -> str:
     """Pause or resume a run, wait for the engines and the recorder to follow, and return a line for the user."""
     if not read_status(run_dir).running or not run_dir.recording.exists():
         raise RunError(f"no training run is live in {run_dir.path}")
-    config = load_config(run_dir.config)
+    config = load_config(config_in_use(run_dir))
     if not resolve_mode(run_dir, config.max_steps).generates:
         raise RunError("a replay generates nothing, so there is nothing to pause")
     word = "paused" if paused else "resumed"

@@ -11,15 +11,17 @@ from deploy.supervision.cleanup import cleanup_after_exit
 from deploy.supervision.limits import limit_problems
 from deploy.supervision.scratch import is_on_network, scratch_parent
 from deploy.supervision.supervisor import Supervisor
+from schemas.config.loading import dump_config
 from schemas.config.run import RunConfig
+from schemas.runtime.files import write_atomically
 from schemas.runtime.limits import raise_limits
-from schemas.runtime.live import ProcessEntry
+from schemas.runtime.live import ProcessEntry, loop_note
 from schemas.runtime.run_dir import RunDir
 
 
 def live_files(run_dir: RunDir) -> list[Path]:
     """List the files to remove when the run's processes have gone, as they would then mislead a reader."""
-    return [run_dir.processes, run_dir.addresses, run_dir.heartbeats]
+    return [run_dir.processes, run_dir.addresses, run_dir.heartbeats, run_dir.launched_config, loop_note(run_dir)]
 
 
 @contextmanager
@@ -45,6 +47,8 @@ def supervising(
             "set TMPDIR to a directory on the node's own disk"
         )
     with cleanup_after_exit(run_dir, node=node.name, parent=parent, leftovers=leftovers) as cleanup:
+        if not run_dir.launched_config.exists():  # A job's head clears the live files before it starts its agents.
+            write_atomically(run_dir.launched_config, dump_config(config).encode())
         write_nats_config(cleanup.scratch, token=run_dir.credential)
         specs = [spec for spec in plan(config, run_dir, placement, scratch=cleanup.scratch) if spec.node == node.name]
         yield Supervisor(

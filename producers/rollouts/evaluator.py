@@ -5,7 +5,6 @@ The trainer publishes nothing newer until the result is in the log. No rollout o
 
 import asyncio
 import logging
-from collections.abc import Callable
 from pathlib import Path
 
 from bus.ledger import Ledger
@@ -17,6 +16,7 @@ from producers.evaluation.running import Evaluation
 from producers.rollouts.starting import ready_runner
 from schemas.config.rollouts import check_temperatures
 from schemas.config.run import RunConfig
+from schemas.config.steering import config_at
 from schemas.errors import ConfigError
 from schemas.events import MAX_EVENT_BYTES, Evaluated, encode_event
 from schemas.runtime.entrypoint import service_command
@@ -32,7 +32,7 @@ async def evaluate(service: Service[Ledger], config: RunConfig) -> None:
     async with ready_runner(service, config, evaluating=True) as runner:
         while True:
             label = await service.until(
-                lambda: None if _awaits_model(service, config) else _due(service.ledger, config.evaluates_at)
+                lambda: None if _awaits_model(service, config) else _due(service.ledger, config)
             )
             weights = service.ledger.wanted.path if service.ledger.wanted else None
             # A crash may have come between recording an evaluation and publishing it.
@@ -58,12 +58,13 @@ def _awaits_model(service: Service[Ledger], config: RunConfig) -> bool:
     return not (service.run_dir.inside(wanted.path) / "config.json").exists()
 
 
-def _due(ledger: Ledger, evaluates_at: Callable[[int], bool]) -> str | None:
+def _due(ledger: Ledger, config: RunConfig) -> str | None:
     """The label to evaluate, once every engine that serves has it."""
     wanted, done = ledger.wanted, ledger.evaluated
     if not wanted or wanted.withdrawn or (done and done.step >= wanted.step):
         return None
-    if not (evaluates_at(wanted.step) or (ledger.ends_run and wanted.step == ledger.totals.step)):
+    is_regular = config_at(config, ledger.settings, wanted.step).evaluates_at(wanted.step)
+    if not (is_regular or (ledger.ends_run and wanted.step == ledger.totals.step)):
         return None
     return wanted.label if {engine.label for engine in ledger.engines} - {None} == {wanted.label} else None
 

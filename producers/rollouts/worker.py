@@ -7,14 +7,14 @@ from bus.ledger import Ledger
 from bus.log import Entry, EventTooLarge
 from bus.presence import Presence
 from bus.service import Service
+from bus.steering import has_open_request
 from producers.envs.api import DropGroup
 from producers.rollouts.attempt import Attempt
 from producers.rollouts.difficulty import DifficultySampler
 from producers.rollouts.groups import GroupRunner
-from producers.rollouts.pacing import groups_to_open
+from producers.rollouts.pacing import follow_weights, groups_to_open
 from producers.rollouts.published_labels import PublishedLabels
 from producers.rollouts.starting import ready_runner
-from schemas.config.packer import PackerConfig
 from schemas.config.rollouts import check_temperatures
 from schemas.config.run import RunConfig
 from schemas.events import GroupDropped, GroupFinished, GroupsOpened, StepCommitted, TasksOrdered
@@ -28,15 +28,16 @@ async def work(service: Service[Ledger], config: RunConfig) -> None:
     async with ready_runner(service, config) as runner:
         difficulty = DifficultySampler(config.difficulty, config.seed)
         await difficulty.follow(service)
-        await _Worker(service, runner, config.packer, difficulty).run()
+        await _Worker(service, runner, config, difficulty).run()
 
 
 class _Worker:
     def __init__(
-        self, service: Service[Ledger], runner: GroupRunner, packer: PackerConfig, difficulty: DifficultySampler
+        self, service: Service[Ledger], runner: GroupRunner, config: RunConfig, difficulty: DifficultySampler
     ) -> None:
         self._difficulty = difficulty
-        self._packer = packer
+        self._config = config
+        self._packer = config.packer
         self._service = service
         self._ledger = service.ledger
         self._runner = runner
@@ -66,35 +67,51 @@ class _Worker:
 
     async def _next_groups(self) -> list[int]:
         service, presence = self._service, self._presence
-        while not (
-            groups := groups_to_open(
-                self._ledger,
-                self._packer,
-                max_steps=service.mode.last_step,
-                max_in_flight=self._runner.config.max_groups_in_flight,
-                held=len(self._running),
-                workers=presence.workers,
-                is_alive=presence.is_alive,
-            )
-        ):
+        while True:
+            match follow_weights(self._ledger, self._config, service.last_step()):
+                case TasksOrdered() as order:
+                    await service.propose(order)
+                    continue
+                case last_step:
+                    groups = groups_to_open(
+                        self._ledger,
+                        self._packer,
+                        max_steps=last_step,
+                        max_in_flight=self._runner.config.max_groups_in_flight,
+                        held=len(self._running),
+                        workers=presence.workers,
+                        is_alive=presence.is_alive,
+                    )
+            if groups:
+                return groups
             with service.heartbeat.waiting_for(self._obstacle(), routine=True):
                 await service.changed()
-        return groups
 
     def _obstacle(self) -> str:
         if self._ledger.paused:
             return "rollbus resume"
+        if has_open_request(self._ledger):
+            return "a packer to answer rollbus set"
         if self._ledger.served_step is None:
             return "an engine that serves"
         return "the engines to finish groups" if self._running else "newer weights"
 
     async def _run_group(self, group: int) -> None:
-        attempt = Attempt()
+        while True:
+            attempt, task = Attempt(), self._task_of(group)
+            result = await self._roll_out(group, attempt)
+            # Another worker may have changed the order of tasks just as this one opened the group.
+            if self._task_of(group) == task:
+                break
         try:
-            await self._service.log.publish(await self._roll_out(group, attempt))
+            await self._service.log.publish(result)
         except EventTooLarge as error:
             drop = DropGroup("too_large", f"{error}; lower rollouts.group_size, or the turns of a rollout")
             await self._service.log.publish(await self._runner.dropped(group, drop, attempt))
+
+    def _task_of(self, group: int) -> tuple[str, int]:
+        assignment = self._runner.mixture.assign(group)
+        return assignment.env_name, assignment.index
 
     async def _roll_out(self, group: int, attempt: Attempt) -> GroupFinished | GroupDropped:
         """Run a group unless it is skipped, and drop it if any of its tokens came from weights that are not this run's."""

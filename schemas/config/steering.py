@@ -1,5 +1,6 @@
 """The settings that `rollbus set` can change in a live run, and the config that a step has as a result."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -15,6 +16,11 @@ def config_at(config: RunConfig, settings: SettingsChanged | None, step: int) ->
     Never give the result to a service or to a replay. They take the run's own config, and apply the changes themselves.
     """
     return with_values(config, {change.key: change.value for change in changes_at(config, settings, step)})
+
+
+def config_with(config: RunConfig, changes: Iterable[SettingChange], step: int) -> RunConfig:
+    """`config_at`, for the changes that a step's manifest carries."""
+    return config_at(config, SettingsChanged(changes=list(changes)), step)
 
 
 def changes_at(config: RunConfig, settings: SettingsChanged | None, step: int) -> list[SettingChange]:
@@ -49,6 +55,19 @@ def _not_overridden(config: RunConfig, settings: SettingsChanged | None) -> list
 def values_at(changes: Iterable[SettingChange], step: int) -> dict[str, int | float]:
     """By key, the value of the last change that has begun by `step`."""
     return {each.key: each.value for each in sorted(changes, key=lambda each: each.step) if each.holds_at(step)}
+
+
+def describe_change(change: SettingChange) -> str:
+    until = "" if change.last_step is None else f" through step {change.last_step}"
+    return f"{change.key} = {change.value} from step {change.step}{until}"
+
+
+def is_weight(key: str) -> bool:
+    return bool(re.fullmatch(r"env\.[^.]+\.weight", key))
+
+
+def weights_of(config: RunConfig) -> dict[str, float]:
+    return {name: env.weight for name, env in config.env.items()}
 
 
 def value_of(config: RunConfig, key: str) -> Any:

@@ -6,6 +6,7 @@ from msgspec import Meta, Struct, field
 
 from schemas.events.base import BaseEvent
 from schemas.events.groups import GroupFinished
+from schemas.events.steering import SettingChange
 from schemas.payload import Count, Payload
 
 
@@ -118,6 +119,8 @@ class StepCommitted(BaseEvent, frozen=True, kw_only=True):
     """By environment, the rewards of the groups dropped as `no_signal` while this step was filled."""
     straggler_wait_s: float = 0.0
     """How long it could have been filled with younger groups, and waited for older ones."""
+    settings: list[SettingChange] = []
+    """The changes of `rollbus set` that this step has, but for environments' weights, which acted before."""
 
     @property
     def step(self) -> int:
@@ -152,6 +155,8 @@ class BatchesBuilt(BaseEvent, frozen=True, kw_only=True):
     """Empty for a step of one update."""
     batching: Batching = PLAIN_BATCHING
     """What they were built for. A trainer that has announced another ignores them, and a packer builds them again."""
+    settings: list[SettingChange] = []
+    """Those of the step's manifest."""
 
     @property
     def subject(self) -> str:

@@ -17,6 +17,7 @@ from schemas.runtime.escaping import escape_logs, print_exception, spell_out_con
 from schemas.runtime.files import write_failure
 from schemas.runtime.gc_tuning import tune_gc
 from schemas.runtime.limits import raise_limits
+from schemas.runtime.live import config_in_use
 from schemas.runtime.options import set_option
 from schemas.runtime.run_dir import RunDir
 from schemas.runtime.shielding import obey_parents_sigterm
@@ -42,11 +43,18 @@ def service_command(function: Callable[..., None]) -> click.Command:
         tune_gc()
         raise_limits()
         with reporting_errors():
-            function(*open_run(config_path, out, overrides), **options)
+            function(*open_run(_as_launched(config_path, RunDir(out)), out, overrides), **options)
 
     # Building a command of `function` is how click hands over the options that decorate it.
     command.params += click.command()(function).params
     return command
+
+
+def _as_launched(config_path: Path | None, run_dir: RunDir) -> Path | None:
+    """Replace the run's `config.toml` by what its launcher adopted, so that a service which restarts takes no edit."""
+    is_the_runs = config_path is None or config_path.resolve() == run_dir.config.resolve()
+    in_use = config_in_use(run_dir) if is_the_runs else run_dir.config
+    return config_path if in_use == run_dir.config else in_use
 
 
 def open_run(config_path: Path | None, out: Path, overrides: Sequence[str] = ()) -> tuple[RunConfig, RunDir]:

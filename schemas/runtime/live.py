@@ -4,6 +4,7 @@ import fcntl
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 import msgspec
 
@@ -83,6 +84,8 @@ class Progress(msgspec.Struct, frozen=True, kw_only=True):
     """Why the run ends before `max_steps`, if it does."""
     warnings: list[str] = []
     """The latest damaged files, and the latest steps that could not train."""
+    changed_settings: list[str] = []
+    """A line for each change of `rollbus set` that the next step has, or that is still to come."""
 
 
 def write_addresses(run_dir: RunDir, addresses: Addresses | None) -> None:
@@ -115,6 +118,31 @@ def read_addresses(run_dir: RunDir) -> Addresses | None:
         return msgspec.json.decode(run_dir.addresses.read_bytes(), type=Addresses)
     except FileNotFoundError:
         return None
+
+
+def config_in_use(run_dir: RunDir) -> Path:
+    """The config as the run's launcher adopted it, whatever has become of `config.toml`. Without a launcher, that file."""
+    forget_misses(run_dir.launched_config, below=run_dir.path)
+    is_launched = run_dir.launched_config.exists() and not launcher_has_gone(run_dir)
+    return run_dir.launched_config if is_launched else run_dir.config
+
+
+def loop_note(run_dir: RunDir) -> Path:
+    """The file that names the user's training loop, once that has read the settings of a step."""
+    return run_dir.live / "loop-follows-settings"
+
+
+def note_loop_follows_settings(run_dir: RunDir, loop: str) -> None:
+    with suppress(OSError):  # `rollbus set` then refuses, and training goes on.
+        write_atomically(loop_note(run_dir), os.fsencode(loop))
+
+
+def loop_follows_settings(run_dir: RunDir, loop: str) -> bool:
+    forget_misses(loop_note(run_dir), below=run_dir.path)
+    try:
+        return loop_note(run_dir).read_bytes() == os.fsencode(loop)
+    except FileNotFoundError:
+        return False
 
 
 def write_processes(run_dir: RunDir, entries: Sequence[ProcessEntry]) -> None:

@@ -65,12 +65,13 @@ def resolve_mode(run_dir: RunDir, max_steps: int, *, serve: bool = False) -> Run
     if serve:
         return RunMode("serve", last_step=0)
     if plan := read_replay_plan(run_dir):
-        return replay_mode(plan, max_steps)
+        return replay_mode(plan)
     return RunMode("train", max_steps)
 
 
-def replay_mode(plan: ReplayPlan, max_steps: int) -> RunMode:
-    return RunMode("replay", min(max_steps, plan.last_step), plan)
+def replay_mode(plan: ReplayPlan) -> RunMode:
+    """Its steps may lie past the config's `max_steps`, if `rollbus set` raised that."""
+    return RunMode("replay", plan.last_step, plan)
 
 
 def read_replay_plan(run_dir: RunDir) -> ReplayPlan | None:

@@ -15,6 +15,7 @@ from bus.ledger import Ledger
 from bus.service import Service
 from consumers.trainer.client.fence import Fence
 from schemas.config.run import RunConfig
+from schemas.config.steering import config_at
 from schemas.events import CheckpointRequested, CheckpointSaved, WeightsPublished
 
 logger = logging.getLogger("rollbus.trainer")
@@ -80,7 +81,8 @@ class Announcer:
         step, evaluated = self._served_step, self._service.ledger.evaluated
         if step is None or not self._service.mode.generates or (evaluated and evaluated.step >= step):
             return None
-        is_due = self._config.evaluates if self._ends_run else bool(self._weights) and self._config.evaluates_at(step)
+        config = config_at(self._config, self._service.ledger.settings, step)
+        is_due = config.evaluates if self._ends_run else bool(self._weights) and config.evaluates_at(step)
         return step if is_due else None
 
     def _next_queue(self) -> deque[_Waiting] | None:

@@ -27,6 +27,7 @@ from consumers.trainer.client.reading import ReadStep, read_step
 from consumers.trainer.client.same_model import require_same_model
 from consumers.trainer.client.snapshot import Snapshot
 from consumers.trainer.client.step_clock import StepClock
+from consumers.trainer.client.step_settings import StepSettings
 from schemas.config.run import RunConfig
 from schemas.errors import DamageError, PayloadError, RunError
 from schemas.events import (
@@ -80,7 +81,8 @@ class TrainerSession:
         self.config = config
         self.run_dir = run_dir
         self._mode = resolve_mode(run_dir, config.max_steps)
-        self.last_step = self._mode.last_step
+        self._settings = StepSettings(config, run_dir, self._mode, rank)
+        self.last_step = self._settings.last_step
         self._rank = rank
         self._data_ranks, self._data_rank = config.trainer.data_ranks, config.trainer.data_rank_of(rank)
         self._ledger = Ledger() if rank == 0 else RankLedger(self._data_ranks, self._data_rank)
@@ -146,6 +148,11 @@ class TrainerSession:
             self._sync_final_weights(self._ledger)
             self._bus.call(self._finish(self._ledger))
 
+    @property
+    def step_config(self) -> RunConfig:
+        """`config` as `rollbus set` has changed it for the step that `steps` yielded last, or else for `start_step`."""
+        return self._settings.read()
+
     def announce_model(
         self,
         layout: MoeLayout | None,
@@ -167,18 +174,20 @@ class TrainerSession:
         """Yield each step after `start_step`. The next one is read while this one trains.
 
         If the run ends early, as when no signal is left, they stop there and `last_step` becomes the last one yielded.
+        `rollbus set` may move `last_step` too, as a step is yielded.
         If a checkpoint is requested during a wait for data, all ranks call `checkpoint_if_due(trained_step)`.
         """
         if self._rank == 0:
             cut_after(self.run_dir.metrics, self.start_step)
-        numbers = range(self.start_step + 1, self.last_step + 1)
-        reads = deque(self._bus.start(self._read(number)) for number in numbers[:1])
-        for number in numbers:
+        number = self.start_step + 1
+        reads = deque([self._bus.start(self._read(number))] if number <= self.last_step else [])
+        while reads:
             self._await_idly(reads[0], f"a packer to build step {number}", checkpoint_if_due)
             if reads[0].result() is None:
                 self.last_step = number - 1
                 return
             yield self._next_step(number, reads)  # No name holds it here, so its memory goes with the caller's.
+            number += 1
 
     def _await_idly(
         self, future: Future[Any], what: str, checkpoint_if_due: Callable[[int], object] | None = None
@@ -212,7 +221,8 @@ class TrainerSession:
         read = reads.pop().result()
         assert read
         built, batches = read
-        self._step_metrics = built.metrics
+        self._settings.begin(built)
+        self._step_metrics, self.last_step = built.metrics, self._settings.last_step
         if number < self.last_step:
             reads.append(self._bus.start(self._read(number + 1)))
         micro_batches = [MicroBatch.from_arrays(batch) for batch in batches]
@@ -236,6 +246,7 @@ class TrainerSession:
         if self._is_stopping and self._checkpoint_step == self.trained_step:
             with self._heartbeat.waiting_for("the launcher to stop the run"):
                 self._publisher.is_done(Future(), None)  # For ever, unless a write or the bus fails.
+        self._settings.require_followed(step.number)
         self.trained_step = step.number
         self._watch.end_step()
         self._skipped.note(step.number, len(step.updates), metrics)
@@ -270,7 +281,7 @@ class TrainerSession:
         Nothing happens while a recovering trainer is still behind the weights that it had published before.
         Weights that are due for an evaluation stay on the engines until that is over, and newer ones wait on the disk.
         """
-        if step < self._publish_from:
+        if not self._publishes(step):
             return
         # Engines that hold the base model keep it. Under a new label they would have to load it again by its name.
         label = self._base_label if save is None and self._base_label else new_label(step)
@@ -281,8 +292,12 @@ class TrainerSession:
 
         It first waits while two earlier snapshots are unwritten. A write that fails raises from a later call.
         """
-        if step >= self._publish_from:
+        if self._publishes(step):
             self._publisher.publish_snapshot(new_label(step), take)
+
+    def _publishes(self, step: int) -> bool:
+        # In a replay, no engine would load any weights before the last.
+        return step >= (self._publish_from if self._mode.generates else self.last_step)
 
     def checkpoint_due(self, step: int) -> bool:
         """Whether the config or a request asks for a checkpoint. A request may reach ranks apart, so have them agree.
@@ -291,7 +306,7 @@ class TrainerSession:
         """
         if step == self._checkpoint_step:
             return False
-        self._owes_checkpoint |= step % self.config.checkpoint.every == 0
+        self._owes_checkpoint |= step % self._settings.config.checkpoint.every == 0
         if (self._owes_checkpoint and not self._skipped.in_a_row) or step == self.last_step:
             return True
         if not self._bus.call(self._checkpoint_is_requested()):
@@ -345,10 +360,10 @@ class TrainerSession:
         self.start_step = self.trained_step = saved.step if isinstance(saved, CheckpointSaved) else 0
         self._checkpoint_step = self.start_step
         self.checkpoint_path = self.run_dir.inside(saved.path) if isinstance(saved, CheckpointSaved) else None
-        self._publish_from = min(wanted.step, self.last_step) if isinstance(wanted, WeightsPublished) else 0
+        await self._settings.start_at(self.start_step, log)
+        self.last_step, planned = self._settings.last_step, self._settings.planned_last_step
+        self._publish_from = min(wanted.step, planned) if isinstance(wanted, WeightsPublished) else 0
         self._base_label = wanted.label if isinstance(wanted, WeightsPublished) and wanted.path is None else None
-        if not self._mode.generates:  # No engine would load the others.
-            self._publish_from = self.last_step
         return saved.checksum if isinstance(saved, CheckpointSaved) else ""
 
     def _verify_checkpoint(self, checksum: str) -> None:
@@ -365,7 +380,8 @@ class TrainerSession:
 
     def _give_up_checkpoint(self, damage: DamageError) -> NoReturn:
         assert self.checkpoint_path
-        problem = plan_fallback(damage, self.start_step, self.run_dir, self._mode, self.config.checkpoint.every)
+        every = self._settings.config.checkpoint.every
+        problem = plan_fallback(damage, self.start_step, self.run_dir, self._mode, every)
         self._bus.call(self._report_damage(self.checkpoint_path, problem))
 
     async def _report_damage(self, path: Path, problem: str) -> NoReturn:
@@ -423,4 +439,5 @@ class TrainerSession:
         except TimeoutError:
             logger.warning("ending the run, though not every engine has loaded the last weights")
         self._fence.check()
-        await service.log.publish(RunFinished(step=self.trained_step, early=self.last_step < self._mode.last_step))
+        is_early = self.last_step < self._mode.steered_last_step(ledger.settings)
+        await service.log.publish(RunFinished(step=self.trained_step, early=is_early))

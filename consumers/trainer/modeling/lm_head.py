@@ -42,6 +42,9 @@ class ChunkedLmHead:
         if not self._chunked:
             log.warning("%s does more to its logits than scale and cap them, so they are made whole", model_type(model))
 
+    def set_entropy_grad(self, wanted: bool) -> None:
+        self._settings["entropy_grad"] = wanted
+
     @contextmanager
     def scoring(
         self, rows: Tensor, tokens: Tensor, kept: KeptSets | None = None, *, raw: bool = False

@@ -89,6 +89,10 @@ class Scorer:
             return "segments"
         return "padded" if self._layout is Packing.ROW_PER_SAMPLE else "packed"
 
+    def set_entropy_grad(self, wanted: bool) -> None:
+        """Say whether the scores' entropy is to have a gradient, which costs time."""
+        self._head.set_entropy_grad(wanted)
+
     def score(self, batch: MicroBatch, *, raw: bool, own_routes: bool = False) -> AbstractContextManager[TokenScores]:
         """Score the sampled tokens. Call backward inside the block, because a checkpointed layer reads its routes again.
 

@@ -47,17 +47,16 @@ class LoraExporter:
     def __init__(self, model: nn.Module, config: RunConfig, dims: ParallelDims, plain: Exporter) -> None:
         assert config.trainer.lora
         self.serves_adapter = serves_adapter(config)
-        self._config = config
         self._adapter = AdapterExporter(model, config.trainer.lora, config.model.name, dims)
         self._plain = plain
 
-    def snapshot(self, step: int, last_step: int) -> Snapshot:
-        """Copy the weights of `step` to the host. A collective over the world."""
-        return self._adapter.snapshot(self._plain.snapshot() if self.has_model(step, last_step) else None)
+    def snapshot(self, step: int, last_step: int, config: RunConfig) -> Snapshot:
+        """Copy the weights of `step`, which has `config`, to the host. A collective over the world."""
+        return self._adapter.snapshot(self._plain.snapshot() if self.has_model(step, last_step, config) else None)
 
-    def has_model(self, step: int, last_step: int) -> bool:
+    def has_model(self, step: int, last_step: int, config: RunConfig) -> bool:
         """Whether engines load the plain model of `step`, or the user may be left with it."""
-        keep = self._config.keep_models
+        keep = config.keep_models
         is_kept = bool(keep.every and step > 0 and step % keep.every == 0)
-        may_be_best = keep.best is not None and self._config.evaluates_at(step)
+        may_be_best = keep.best is not None and config.evaluates_at(step)
         return not self.serves_adapter or step >= last_step or is_kept or may_be_best

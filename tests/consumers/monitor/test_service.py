@@ -9,7 +9,6 @@ from consumers.monitor.service import _summarise, monitor
 from deploy.console.lines import engine_lines
 from schemas.events import DamageFound, EnginesReported, EngineState, PauseSet
 from schemas.runtime.live import read_progress
-from schemas.runtime.mode import RunMode
 from schemas.runtime.tasks import background
 from tests.bus.histories import dropped, opened, publish, read_log, trained
 from tests.waiting import eventually
@@ -72,6 +71,6 @@ def test_only_the_wait_for_stragglers_that_idles_the_trainer_counts():
     waits = [(9, 9), (8, 2), (1, 7)]
     steps = [trained(step, straggler_wait_s=held, data_wait_s=idle) for step, (held, idle) in enumerate(waits)]
     recent = deque(Entry(0, 10 * event.step, event.subject, event, 0) for event in steps)
-    service = SimpleNamespace(ledger=Ledger(), mode=RunMode("train", 5))
+    service = SimpleNamespace(ledger=Ledger(), last_step=lambda: 5)
 
     assert _summarise(service, recent, None, set()).straggler_share == (2 + 1) / 20

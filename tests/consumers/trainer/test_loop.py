@@ -5,9 +5,9 @@ import pytest
 from click.testing import CliRunner
 from safetensors.torch import load_file
 
+from consumers.trainer import loop
 from consumers.trainer.__main__ import main
 from consumers.trainer.client.divergence import Diverged
-from consumers.trainer.loop import train
 from consumers.trainer.state.checkpoint import save_checkpoint
 from consumers.trainer.state.export import Exporter
 from consumers.trainer.state.optimizer import Optimizer
@@ -73,6 +73,11 @@ class RecordingSession:
         (self.directory / name).mkdir(parents=True)
         save(self.directory / name)
         return self.directory / name
+
+
+def train(config, session):
+    session.step_config = config
+    loop.train(config, session)
 
 
 @pytest.mark.parametrize("background", [True, False])

@@ -100,7 +100,7 @@ async def test_a_late_checkpoint_with_none_before_it_stops_the_run_and_changes_n
 
 def test_a_replay_refuses_where_a_run_would_go_back(run_dir):
     run_dir.checkpoint(1).mkdir(parents=True)
-    replay = replay_mode(ReplayPlan(first_step=3, last_step=4, recorded={}), 4)
+    replay = replay_mode(ReplayPlan(first_step=3, last_step=4, recorded={}))
 
     assert plan_fallback(DamageError("cut"), 2, run_dir, RunMode("train", 4), 1).endswith("step 1")
     with pytest.raises(RunError, match=r"cut\. Replay from"):
