@@ -12,14 +12,14 @@ from schemas.events import GroupDropped
 from schemas.runtime.escaping import spell_out_controls
 
 
-def dropped_view(files: PayloadFiles, drop: GroupDropped) -> dict[str, Any]:
+def dropped_view(files: PayloadFiles, drop: GroupDropped, *, superseded: bool = False) -> dict[str, Any]:
     """Return a drop as JSON. It has the same keys without a payload, and `missing` then says why there is none."""
     try:
-        kept, missing = _read(files, drop), None
+        kept, missing = read_dropped(files, drop), None
     except PayloadError as error:
         kept, missing = DroppedGroup(), str(error)
     named = {"group": drop.group, "env": drop.env, "task": drop.task, "reason": drop.reason, "detail": drop.detail}
-    return {**named, **msgspec.to_builtins(kept), "missing": missing}
+    return {**named, "engines": drop.engines, "superseded": superseded, **msgspec.to_builtins(kept), "missing": missing}
 
 
 def dropped_lines(view: dict[str, Any]) -> Iterator[str]:
@@ -27,7 +27,8 @@ def dropped_lines(view: dict[str, Any]) -> Iterator[str]:
     return map(spell_out_controls, _lines(view))
 
 
-def _read(files: PayloadFiles, drop: GroupDropped) -> DroppedGroup:
+def read_dropped(files: PayloadFiles, drop: GroupDropped) -> DroppedGroup:
+    """Raises `PayloadError`."""
     if drop.payload is None:
         raise PayloadError("none were recorded")
     if len(drop.payload.extents) != 1 or drop.payload.size > MAX_DROPPED_BYTES:
@@ -37,6 +38,10 @@ def _read(files: PayloadFiles, drop: GroupDropped) -> DroppedGroup:
 
 def _lines(view: dict[str, Any]) -> Iterator[str]:
     yield f"group {view['group']}  {view['env']} task {view['task']}  dropped as {view['reason']}: {view['detail']}"
+    if view["superseded"]:
+        yield "  superseded: the run has since gone back to before this group"
+    if view["engines"]:
+        yield f"  answered by {', '.join(view['engines'])}"
     if view["missing"]:
         yield f"  no task or transcripts: {view['missing']}"
         return

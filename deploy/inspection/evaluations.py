@@ -20,7 +20,7 @@ _ANSWER_CHARACTERS = 60
 
 def export_evaluations(run_dir: RunDir, step: int | None, warn: Warn) -> Iterator[str]:
     """Make a JSON line for each rollout of the evaluation of `step`, or of every evaluation."""
-    summaries = _summaries(run_dir, step)
+    summaries = find_summaries(run_dir, step)
     kept = [each for each in summaries if run_dir.evaluation(each.step).exists()]
     if len(kept) < len(summaries):
         warn(f"leaving out {len(summaries) - len(kept)} evaluations whose rollouts are deleted or were not recorded")
@@ -37,7 +37,7 @@ def inspect_evaluation(
     run_dir: RunDir, step: int | None, env: str | None, task: int | None, warn: Warn
 ) -> tuple[Json, Iterable[str]]:
     """Describe the evaluation of `step` or the last one, or a task in it, as a JSON value and as lines."""
-    summary = _summaries(run_dir, step)[-1]
+    summary = find_summaries(run_dir, step)[-1]
     results = _choose(list(read_results(run_dir, summary.step)), env, task)
     view: Json = {"step": summary.step, "weights": summary.label}
     if task is None:
@@ -50,7 +50,8 @@ def inspect_evaluation(
     return view | _task_view(results[0]) | {"rollouts": rollouts}, lines
 
 
-def _summaries(run_dir: RunDir, step: int | None) -> list[Evaluated]:
+def find_summaries(run_dir: RunDir, step: int | None) -> list[Evaluated]:
+    """Find the evaluation of `step`, or every one. Raises `RunError` if there is none."""
     if not (summaries := read_summaries(run_dir)):
         raise RunError(f"{run_dir.path} holds no evaluation")
     if not (chosen := [each for each in summaries if step in (None, each.step)]):

@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterable, Iterator
 
 from bus.recording.history import History, Outcome
 from deploy.inspection.dropped import dropped_view
+from deploy.inspection.fates import fates, fates_in
 from deploy.inspection.views import Decode, find_decoder, rollout_views
-from schemas.events import SKIP_REASONS, GroupDropped, GroupFinished
+from schemas.events import GroupDropped, GroupFinished
 
 
 def export_rollouts(history: History, step: int | None, *, routes: bool, warn: Callable[[str], None]) -> Iterator[str]:
     """Make a JSON line for each rollout whose payload is still there. `dropped` says why one was not trained on."""
-    outcomes = history.trained_in(step) if step else history.outcomes()
+    outcomes = history.trained_in(step) if step else (fate.outcome for fate in fates(history))
     return _rollout_lines(history, outcomes, find_decoder(history, warn), routes=routes, warn=warn)
 
 
@@ -19,9 +20,11 @@ def export_dropped(history: History, step: int | None) -> Iterator[str]:
     """Make a JSON line for each group that a worker gave up, or only for those listed while `step` was filled."""
     if step and step - 1 not in (0, *history.steps):
         history.step(step)  # Says which steps there are.
-    results = (outcome.result for outcome in (history.dropped_in(step) if step else history.outcomes()))
-    given_up = (each for each in results if isinstance(each, GroupDropped) and each.reason not in SKIP_REASONS)
-    return (json.dumps(dropped_view(history.files, each)) for each in given_up)
+    return (
+        json.dumps(dropped_view(history.files, fate.result, superseded=fate.superseded))
+        for fate in (fates_in(history, step) if step else fates(history))
+        if isinstance(fate.result, GroupDropped) and not fate.skipped
+    )
 
 
 def _rollout_lines(

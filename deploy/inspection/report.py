@@ -12,7 +12,9 @@ from bus.recording.history import History, Outcome
 from bus.recording.segments import Damaged
 from deploy.console.evaluation import evaluation_table
 from deploy.inspection import charts
-from deploy.inspection.views import Decode, Json, find_decoder, rollout_views, timeline
+from deploy.inspection.fates import last_totals
+from deploy.inspection.timeline import CHANGES, describe_entry, timeline
+from deploy.inspection.views import Decode, Json, find_decoder, rollout_views
 from schemas.events import GroupFinished, Totals
 from schemas.runtime.escaping import spell_out_controls
 
@@ -62,12 +64,15 @@ def _readable_groups(history: History, step: int, warn: Callable[[str], None]) -
 
 def _facts(history: History, entries: list[Json], warn: Callable[[str], None]) -> dict[str, object]:
     try:
-        totals = history.totals()
+        totals = last_totals(history)
     except Damaged as error:
         warn(f"leaving out the counts of groups: {error}")
         totals = Totals()
     trained = max((entry["step"] for entry in entries if entry["kind"] == "step"), default=0)
+    forks = [entry for entry in entries if entry["kind"] == "fork"]
+    lineage = {"forked from": f"{forks[-1]['parent']['path']} at step {forks[-1]['step']}"} if forks else {}
     return {
+        **lineage,
         "model": history.config.model.name,
         "steps": f"{trained} of {history.config.max_steps}",
         "time": timedelta(seconds=round(_seconds(entries))),
@@ -148,7 +153,9 @@ def _timeline(entries: list[Json]) -> Json | None:
         return None
     began = entries[0]["time"]
     length = max(entries[-1]["time"] - began, 1e-3)
-    lanes: dict[str, dict[int, tuple[float, float, str]]] = {name: {} for name in [*_LANES.values(), "pauses"]}
+    lanes: dict[str, dict[int, tuple[float, float, str]]] = {
+        name: {} for name in [*_LANES.values(), "pauses", "changes"]
+    }
     paused_at = None
     for entry in [*entries, {"kind": "resume", "time": began + length}]:
         at, kind = (entry["time"] - began) / length, entry["kind"]
@@ -167,6 +174,8 @@ def _timeline(entries: list[Json]) -> Json | None:
                 f"{entry['engine']} paused {entry['paused_s']:.2f} s for {entry['label']}",
             )
             lanes[_LANES[kind]][int(at * _MOST_MARKS)] = at - width, width, words
+        elif kind in CHANGES:
+            lanes["changes"][int(at * _MOST_MARKS)] = at, 0, _shorten(describe_entry(entry))
         elif kind in _LANES and kind != "update":
             lanes[_LANES[kind]][int(at * _MOST_MARKS)] = at, 0, f"{kind} {entry['step']}"
     ticks = [(seconds / length, str(timedelta(seconds=round(seconds)))) for seconds in charts.ticks(0, length)]

@@ -1,91 +1,31 @@
-"""What `rollbus inspect` and `rollbus export` show, as plain JSON values."""
+"""Groups and rollouts as plain JSON values, for `rollbus inspect` and `rollbus export`."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import Any
-
-import msgspec
+from typing import TYPE_CHECKING, Any
 
 from bus.recording.history import History, Outcome, StoredSample
-from bus.recording.index import DAMAGE
 from schemas.columns import LOGPROBS, STANDARD_NAMES, TOKENS, Ragged, Values, dense
 from schemas.config.model import ModelConfig
 from schemas.errors import ModelError, RunError
 from schemas.events import (
-    CheckpointSaved,
-    DamageFound,
-    Drop,
-    EnginesReported,
-    Evaluated,
-    Event,
     GroupDropped,
     GroupFinished,
-    PauseSet,
-    RunFinished,
-    SetAside,
-    StepTrained,
-    WeightsPublished,
 )
 from schemas.model.tokenizer import load_tokenizer
 
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
 Json = dict[str, Any]
 Decode = Callable[[list[int]], str]
-_TIMELINE = StepTrained, WeightsPublished, EnginesReported, Evaluated, PauseSet, CheckpointSaved, RunFinished
-_MISHAPS = DamageFound.topic, SetAside.topic, DAMAGE
 
 
-def timeline(history: History, warn: Callable[[str], None]) -> Iterator[Json]:
-    """List the run's events, with `time` in seconds since 1970. A step trained again after a crash appears twice."""
-    recording = history.recording
-    served: dict[str, str | None] = {}
-    marks = recording.index.marks(*(kind.topic for kind in _TIMELINE), *_MISHAPS)
-    for _, record in recording.readable(marks, warn):
-        yield from ({"time": record.time, **entry} for entry in _entries(record.event, served))
-
-
-def _entries(event: Event, served: dict[str, str | None]) -> Iterator[Json]:
-    match event:
-        case StepTrained():
-            yield {"kind": "step", "step": event.step, "metrics": event.metrics}
-        case WeightsPublished():
-            yield {"kind": "weights", "label": event.label}
-        case EnginesReported():
-            for engine in event.engines:
-                if served.get(engine.name) != engine.label:
-                    served[engine.name] = engine.label
-                    state = {"label": engine.label, "paused_s": engine.paused_s, "problem": engine.problem}
-                    yield {"kind": "update", "engine": engine.name, **state}
-        case Evaluated():
-            yield {"kind": "evaluation", "step": event.step, "label": event.label, "metrics": event.metrics}
-        case PauseSet():
-            yield {"kind": "pause" if event.paused else "resume"}
-        case CheckpointSaved():
-            yield {"kind": "checkpoint", "step": event.step}
-        case RunFinished():
-            yield {"kind": "finished", "step": event.step}
-        case DamageFound(mended=True):
-            yield {"kind": "damage", "path": event.path, "problem": event.problem}
-        case SetAside():
-            yield {"kind": "set_aside", "subject": event.found_on, "reason": event.reason}
-
-
-def step_view(history: History, number: int) -> Json:
-    """Describe one step. `engines` is what each engine served when the step was committed."""
-    groups = [group_view(outcome) for outcome in history.trained_in(number)]
-    drops = history.drops_of(number)
-    results = history.results_of([drop.group for drop in drops], number)
-    return {
-        "step": number,
-        "metrics": history.metrics_of(number),
-        "weight_versions": sorted({label for group in groups for label in group["weight_versions"]}),
-        "engines": msgspec.to_builtins(history.engines_at(number)),
-        "groups": groups,
-        "drops": [_drop_view(drop, results.get(drop.group)) for drop in drops],
-    }
-
-
-def _drop_view(drop: Drop, result: GroupFinished | GroupDropped | None) -> Json:
-    return msgspec.structs.asdict(drop) | {"env": result and result.env, "task": result and result.task}
+def engines_of(result: GroupFinished | GroupDropped) -> list[str]:
+    """The engines that sampled any of a group's rollouts."""
+    return sorted(set(result.engines if isinstance(result, GroupDropped) else chain.from_iterable(result.engines)))
 
 
 def group_view(outcome: Outcome) -> Json:
@@ -100,6 +40,7 @@ def group_view(outcome: Outcome) -> Json:
         "advantages": advantages,
         "tokens": [sum(sample.length for sample in rollout.samples) for rollout in group.rollouts],
         "weight_versions": sorted({span.label for sample in group.samples() for span in sample.sampled}),
+        "engines": engines_of(group),
     }
 
 
@@ -120,6 +61,7 @@ def rollout_views(history: History, outcome: Outcome, decode: Decode | None, *, 
             "masked": index in group.masked,
             "turn_returns": group.turn_returns[index] if group.turn_returns else None,
             "finish_reason": rollout.finish_reason,
+            "engines": group.engines[index] if index < len(group.engines) else [],
             "samples": [_sample_view(history, group, sample, decode, routes=routes) for sample in samples],
         }
 
@@ -137,14 +79,23 @@ def find_decoder(history: History, warn: Callable[[str], None]) -> Decode | None
 
 
 def load_decoder(model: ModelConfig, warn: Callable[[str], None]) -> Decode | None:
+    return decoder_of(load_backend_tokenizer(model, warn, loss="showing ids and no text"))
+
+
+def load_backend_tokenizer(model: ModelConfig, warn: Callable[[str], None], *, loss: str) -> "Tokenizer | None":
+    """Load the tokenizer, or warn of the `loss` and return None."""
     if model.snapshot and not Path(model.snapshot).is_dir():  # The run comes from another machine.
         model = model.model_copy(update={"snapshot": None})
     try:
-        backend = load_tokenizer(model).backend_tokenizer
+        tokenizer: Tokenizer = load_tokenizer(model).backend_tokenizer
     except ModelError as error:
-        warn(f"showing ids and no text: {error}")
+        warn(f"{loss}: {error}")
         return None
-    return lambda tokens: str(backend.decode(tokens, skip_special_tokens=False))
+    return tokenizer
+
+
+def decoder_of(tokenizer: "Tokenizer | None") -> Decode | None:
+    return None if tokenizer is None else partial(tokenizer.decode, skip_special_tokens=False)
 
 
 def _sample_view(
