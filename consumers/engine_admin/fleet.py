@@ -11,11 +11,13 @@ from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AsyncExitStack, suppress
 from typing import Any
 
+from msgspec.structs import replace
+
 from consumers.engine_admin.client import AdminClient
 from consumers.engine_admin.collective import CollectiveUpdate
 from consumers.engine_admin.stragglers import UpdateTimes
 from consumers.engine_admin.transfer import Transfer
-from consumers.engine_admin.unit import Engine, Unit, Weights, all_of
+from consumers.engine_admin.unit import Engine, JoinedUnit, Unit, Weights, all_of
 from consumers.engine_admin.verifier import Verifier
 from schemas.config.inference import PauseMode
 from schemas.errors import EngineError
@@ -47,6 +49,8 @@ class Fleet:
         self._units = [
             Unit(clients[first : first + group_size], pause_mode) for first in range(0, len(clients), group_size)
         ]
+        self.joined: list[JoinedUnit] = []
+        """The units that are here for a while. They take no part in a transfer."""
         self._by_role = {
             role: [unit for unit in self._units if unit.role == role] for role in ("both", "prefill", "decode")
         }
@@ -82,19 +86,32 @@ class Fleet:
         async with background(*loops):
             await self._keep_marking_late()
 
+    async def keep_joined(self, unit: JoinedUnit) -> None:
+        """Keep `unit` in the wanted state too, until cancelled. Raises as `run` does."""
+        self.joined.append(unit)
+        try:
+            async with background(*(self._keep_checking(unit, engine) for engine in unit.engines)):
+                await self._keep_current(unit)
+        finally:
+            self.joined.remove(unit)
+            self._announced.pop(unit, None)
+            self._wake()
+
     def states(self) -> list[EngineState]:
-        """Each engine's state, or nothing until all have been polled.
+        """Each engine's state, or nothing until all of the run's own have been polled.
 
         An engine that is out of the rotation has no label, so pacing and evaluation do not wait for it.
         """
         if not all(unit.polled for unit in self._units):
             return []
-        return [self._state(unit, engine) for unit in self._units for engine in unit.engines]
+        own = [self._state(unit, engine) for unit in self._units for engine in unit.engines]
+        return own + [self._joined_state(unit, engine) for unit in self.joined for engine in unit.engines]
 
     def labels_in_use(self) -> set[str]:
         """The weights whose directories an engine or the sender may still read."""
-        labels = {unit.settled.label for unit in self._units if unit.settled and not unit.problem}
-        reading = [self._weights, self._sending, *(unit.loading for unit in self._units)]
+        units = [*self._units, *self.joined]
+        labels = {unit.settled.label for unit in units if unit.settled and not unit.problem}
+        reading = [self._weights, self._sending, *(unit.loading for unit in units)]
         return labels | {weights.label for weights in reading if weights}
 
     async def until(self, condition: Callable[[], object], timeout_s: float | None = None) -> None:
@@ -111,8 +128,10 @@ class Fleet:
         self._changed.set()
         self._changed = asyncio.Event()
 
-    def _announce(self, unit: Unit) -> None:
+    def announce(self, unit: Unit) -> None:
         """Wake the waiters if `unit` has changed. Every loop is a waiter, so a poll that finds nothing must wake none."""
+        if isinstance(unit, JoinedUnit):
+            unit.review_admission(self._weights, self._run_labels)
         now = unit.snapshot(), self._times.is_done(unit)
         if now != self._announced.get(unit):
             self._announced[unit] = now
@@ -125,6 +144,15 @@ class Fleet:
         status = None if problem else unit.settled
         label = status.label if status and status.label in self._run_labels else None
         return EngineState(engine.client.address.name, label, unit.paused_s, problem, bool(status and status.paused))
+
+    def _joined_state(self, unit: JoinedUnit, engine: Engine) -> EngineState:
+        """It has a label for just as long as it may get new requests."""
+        state = replace(self._state(unit, engine), joined=True)
+        if unit.in_rotation:
+            return state
+        label = unit.settled.label if unit.routed and unit.settled else None
+        problem = state.problem or ("it is draining" if unit.draining else "it is getting the current weights")
+        return replace(state, label=label if label in self._run_labels else None, paused_s=0.0, problem=problem)
 
     # One unit's loop.
 
@@ -144,14 +172,14 @@ class Fleet:
             await self._while_healthy([unit], work)
         except EngineError as error:
             unit.fail(error)
-        self._announce(unit)
+        self.announce(unit)
 
     async def _reconcile(self, unit: Unit) -> None:
         """Make one pass: poll the unit, update it if it lacks the weights, and pause or resume it."""
         answered = await unit.poll()
-        self._announce(unit)
+        self.announce(unit)
         weights = self._weights
-        if not answered or self._left_to_transfer():
+        if not answered or (self._left_to_transfer() and not isinstance(unit, JoinedUnit)):
             return
         if weights and unit.label != weights.label:
             await self._update(unit, weights)
@@ -161,7 +189,8 @@ class Fleet:
         await self._finish(unit, weights)
 
     async def _update(self, unit: Unit, weights: Weights) -> None:
-        unit.loading, collective = weights, self._collective
+        unit.loading = weights
+        collective = None if isinstance(unit, JoinedUnit) else self._collective
         if collective and collective.has_patch_for(unit, weights):
             await self._pause(unit, for_update=True)
             await collective.apply_patch(unit)
@@ -202,7 +231,7 @@ class Fleet:
         if unit.role == "decode":
             await self.until(lambda: not any(map(self._has_yet_to_pause, self._by_role["prefill"])), _ORDER_WAIT_S)
         await unit.pause(for_update=for_update, freeze=self._paused or not for_update)
-        self._announce(unit)
+        self.announce(unit)
 
     def _has_yet_to_pause(self, unit: Unit) -> bool:
         is_stale = self._weights is not None and unit.label != self._weights.label
@@ -234,24 +263,25 @@ class Fleet:
             told = unit.in_rotation
             try:
                 await engine.client.check_in("in" if told else "out")
-                engine.health_problem, engine.failed_checks = None, 0
+                engine.health_problem, engine.failed_checks, engine.told_in = None, 0, told
             except EngineError as error:
                 engine.health_problem = str(error)
                 engine.failed_checks += 1
-            self._announce(unit)
+            self.announce(unit)
             await self._until_changed(lambda: unit.in_rotation, told, _POLL_INTERVAL_S)
 
     async def _keep_marking_late(self) -> None:
         while True:
             await asyncio.sleep(_SHORT_POLL_INTERVAL_S)
-            for peers in self._by_role.values():
+            for role, own in self._by_role.items():
+                peers = [*own, *(unit for unit in self.joined if unit.role == role and unit.in_rotation)]
                 if not (self._weights and self._times.is_overdue(peers, _LATE_AFTER_S)):
                     continue
                 for unit in peers:
                     # An engine that has just started serves nothing yet, so nothing waits for it.
                     if not self._times.is_done(unit) and unit.settled and unit.settled.label in self._run_labels:
                         unit.late = True
-                        self._announce(unit)
+                        self.announce(unit)
 
     async def _while_healthy(self, units: Sequence[Unit], work: Coroutine[Any, Any, None]) -> None:
         """Run `work`, and raise `EngineError` if one of the engines meanwhile keeps failing its health check.

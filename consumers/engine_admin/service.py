@@ -11,12 +11,14 @@ from bus.ledger import ControlLedger
 from bus.service import Service
 from consumers.engine_admin.client import AdminClient
 from consumers.engine_admin.fleet import Fleet
+from consumers.engine_admin.roster import JoinedEngines
 from consumers.engine_admin.transfer import Transfer
 from consumers.engine_admin.unit import Weights
 from consumers.engine_admin.verifier import DamagedWeights
 from router.endpoints import admin_credential, find_addresses
 from schemas.config.model import ModelConfig
 from schemas.config.run import RunConfig
+from schemas.engine_joining import why_none_can_join
 from schemas.errors import RunError
 from schemas.events import EnginesReported, EngineState, is_label, label_step
 from schemas.model.lora_serving import ADAPTER_DIRECTORY, serves_adapter
@@ -32,10 +34,11 @@ async def administer(service: Service[ControlLedger], config: RunConfig) -> None
     """Reconcile the engines with the log until cancelled, and report whenever their state changes."""
     run_dir = service.run_dir
     credential = admin_credential(config.inference, run_dir)
+    addresses = find_addresses(config.inference, run_dir)
     async with AsyncExitStack() as stack:
         clients = [
             await stack.enter_async_context(AdminClient(address, credential, config.inference.admin_timeout_s))
-            for address in find_addresses(config.inference, run_dir).engines
+            for address in addresses.engines
         ]
         stack.push_async_callback(_release, service, clients)
         transfer = None
@@ -44,8 +47,11 @@ async def administer(service: Service[ControlLedger], config: RunConfig) -> None
             stack.push_async_callback(transfer.close)
         fleet = Fleet(clients, config.inference.pause_mode, transfer, group_size=config.inference.parallel.data)
         timeout_s = config.supervisor.startup_timeout_s
+        loops = [_follow_log(service, config, fleet), fleet.run(), _prune(service, fleet)]
+        if not why_none_can_join(config.inference):
+            loops.append(JoinedEngines(service, config, fleet, addresses).run())
         try:
-            async with background(_follow_log(service, config, fleet), fleet.run(), _prune(service, fleet)):
+            async with background(*loops):
                 await _report(service, fleet, timeout_s)
         except DamagedWeights as damage:
             problem = f"{damage}; the trainer makes them again from its checkpoint"
@@ -92,7 +98,7 @@ async def _report(service: Service[ControlLedger], fleet: Fleet, timeout_s: floa
 
 
 def _awaited(ledger: ControlLedger, states: list[EngineState]) -> str | None:
-    if problem := next((state.problem for state in states if state.problem), None):
+    if problem := next((state.problem for state in states if state.problem and not state.joined), None):
         return f"an engine: {problem}"
     return "the trainer's weights" if ledger.wanted is None or ledger.wanted.withdrawn else None
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from consumers.engine_admin.client import AdminClient, EngineStatus
@@ -37,6 +37,8 @@ class Engine:
     health_problem: str | None = None
     failed_checks: int = 0
     """Health checks in a row that have failed."""
+    told_in: bool = False
+    """Whether the last health check told it that it is in the rotation."""
 
     @property
     def problem(self) -> str | None:
@@ -198,6 +200,36 @@ class Unit:
 
     async def _call_all(self, call: Callable[[Engine], Awaitable[None]]) -> None:
         await all_of([call(engine) for engine in self.engines])
+
+
+class JoinedUnit(Unit):
+    """A unit that has joined the live run. It always loads weights from their directory."""
+
+    def __init__(self, clients: Sequence[AdminClient], pause_mode: PauseMode) -> None:
+        super().__init__(clients, pause_mode)
+        self.admitted = False
+        """Whether it has caught up with the wanted weights, and has been well and in time ever since."""
+        self.draining = False
+        self.routed = False
+        """Whether the router may have it in its list."""
+
+    @property
+    def in_rotation(self) -> bool:
+        return super().in_rotation and self.admitted and not self.draining
+
+    @property
+    def is_ready_for_requests(self) -> bool:
+        """Whether it is in the rotation and knows that. Until it does, the router would find it unhealthy."""
+        return self.in_rotation and all(engine.told_in for engine in self.engines)
+
+    def review_admission(self, wanted: Weights | None, run_labels: Collection[str]) -> None:
+        """Admit it only with the wanted weights, so that it never takes `served_step` back or meets an evaluation."""
+        label = self.settled.label if self.settled and super().in_rotation else None
+        is_current = wanted is not None and label == wanted.label
+        self.admitted = is_current or (self.admitted and label in run_labels)
+
+    def snapshot(self) -> object:
+        return super().snapshot(), self.admitted, self.draining, self.routed, self.is_ready_for_requests
 
 
 async def all_of(calls: Sequence[Awaitable[object]]) -> None:

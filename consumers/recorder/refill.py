@@ -21,6 +21,7 @@ from schemas.events import (
     Evaluated,
     Event,
     GroupFinished,
+    RosterChanged,
     RunFinished,
     SetAside,
     StepCommitted,
@@ -102,6 +103,8 @@ def _for_a_new_broker(event: Event) -> Event | None:
     match event:
         case EnginesReported() | CheckpointRequested() | SetAside() | DamageFound() | RunFinished(early=True):
             return None
+        case RosterChanged():
+            return None  # Its addresses may be anybody's by now. An engine that is still there joins again.
         case WeightsPublished():
             return replace(event, withdrawn=True)
         case DropsCommitted():

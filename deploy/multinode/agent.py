@@ -33,17 +33,13 @@ from schemas.runtime.tasks import background
 async def run_agent(config: RunConfig, run_dir: RunDir, mode: RunMode, rendezvous: Rendezvous, name: str) -> None:
     """Run the share of the node `name` until the run ends or the head stops it. A failure goes into its report."""
     addresses = rendezvous.read_addresses()
-    here, address = this_node(), addresses[name]
-    gpus = here.gpus[: config.slurm.gpus_per_node]
-    report = NodeReport(node=replace(here, name=name, address=address, interface=interface_of(address), gpus=gpus))
-    if not report.node.gpus:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Not every site hides the GPUs that a job did not ask for.
-    stop, signalled = _stop_event(), _sigterm_event(report)
+    report = NodeReport(node=node_of_job(config, name, addresses[name]))
+    stop, signalled = end_of_input(), _sigterm_event(report)
     try:
         with explaining_os_errors(), PortClaims() as ports:
             require_snapshots_here(config, mode)
             wait_for_earlier_processes(run_dir, node=name)
-            report.ports = _claim_ports(config, mode, report.node, addresses, ports)
+            report.ports = claim_ports(config, mode, report.node, addresses, ports)
             rendezvous.post(report)
             while (reports := rendezvous.reports()).keys() != addresses.keys():
                 await asyncio.sleep(0.1)
@@ -58,7 +54,16 @@ async def run_agent(config: RunConfig, run_dir: RunDir, mode: RunMode, rendezvou
     rendezvous.post(report)
 
 
-def _stop_event() -> asyncio.Event:
+def node_of_job(config: RunConfig, name: str, address: str) -> Node:
+    """Describe this machine as a node of a job, and hide its GPUs if the job has none."""
+    here = this_node()
+    gpus = here.gpus[: config.slurm.gpus_per_node]
+    if not gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Not every site hides the GPUs that a job did not ask for.
+    return replace(here, name=name, address=address, interface=interface_of(address), gpus=gpus)
+
+
+def end_of_input() -> asyncio.Event:
     """Make an event that is set when standard input ends."""
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
 
@@ -84,7 +89,7 @@ def _sigterm_event(report: NodeReport) -> asyncio.Event:
     return signalled
 
 
-def _claim_ports(config: RunConfig, mode: RunMode, me: Node, addresses: dict[str, str], ports: PortClaims) -> list[int]:
+def claim_ports(config: RunConfig, mode: RunMode, me: Node, addresses: dict[str, str], ports: PortClaims) -> list[int]:
     """Claim this node's ports, and return them in the order in which `place_job` asks for them."""
     if len(me.gpus) < config.slurm.gpus_per_node:
         raise RunError(f"it shows {len(me.gpus)} GPUs, and slurm.gpus_per_node is {config.slurm.gpus_per_node}")

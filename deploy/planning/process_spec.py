@@ -44,6 +44,8 @@ class ProcessSpec:
     under_torchrun: bool = False
     restart_group: str | None = None
     """Names the processes that share collectives with it. When one dies, all are replaced."""
+    drains: bool = False
+    """Whether it has requests to finish after a scheduler's SIGTERM."""
     files: Mapping[Path, str] = field(default_factory=dict)
     """Files to write before the process starts, with their text."""
     memory_advice: str = ""

@@ -41,7 +41,9 @@ def _engine(config: RunConfig, run_dir: RunDir, placement: Placement, engine: En
     # llm-d's sidecar reaches its engine at localhost, and the admin at the node's address.
     host = "0.0.0.0" if engine.sidecar else listener.host
     options = ["--host", host, "--port", str(listener.port), "--role", engine.role]
-    options.append("--gated" if placement.training else "--no-gated")
+    options.append("--gated" if placement.training or placement.joins else "--no-gated")
+    if placement.joins:
+        options += ["--joins", str(placement.joins)]
     if inference.engine == "vllm":
         options += ["--rank", str(engine.rank), "--address", listener.node.address]
         if fraction := memory_fraction(placement, engine, receives_broadcast=inference.weight_transfer == "nccl"):
@@ -62,6 +64,7 @@ def _engine(config: RunConfig, run_dir: RunDir, placement: Placement, engine: En
         default_env=torch_threads(config, placement, listener.node, "engines") | _gloo_interface(listener.node),
         url=listener.url,
         restart_group=f"engines-{engine.rank // data}" if engine.group else None,
+        drains=placement.joins is not None,
     )
 
 

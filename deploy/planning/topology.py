@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 from router.endpoints import engine_name, http_url
 from schemas.config.deployment import EngineRole
@@ -47,10 +48,12 @@ class EnginePlace:
     """The port of NIXL's side channel, under prefill/decode."""
     sidecar: Listener | None = None
     """llm-d's sidecar, in front of a decode engine."""
+    joins_as: str | None = None
+    """Its name in the live run that it joins."""
 
     @property
     def address(self) -> EngineAddress:
-        return EngineAddress(engine_name(self.rank, self.role), self.listener.url, self.role)
+        return EngineAddress(self.joins_as or engine_name(self.rank, self.role), self.listener.url, self.role)
 
 
 @dataclass(frozen=True)
@@ -106,6 +109,8 @@ class Placement:
     evaluator: Node | None = None
     """Where the evaluator of `rollbus eval` runs."""
     teachers: tuple[TeacherPlace, ...] = ()
+    joins: Path | None = None
+    """The directory of the live run that these engines join."""
 
     @cached_property
     def engine_counts(self) -> Counter[Node]:

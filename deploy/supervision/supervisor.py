@@ -54,7 +54,8 @@ class Supervisor:
     ) -> None:
         """Prepare to run `specs`. `say` gets lines for the user, and `on_change` gets the running processes.
 
-        Set `shields` under a scheduler, which may send SIGTERM to every process. The trainer and the recorder outlive it.
+        Set `shields` under a scheduler, which may send SIGTERM to every process. The trainer, the recorder and
+        engines that drain outlive it.
         """
         self.starting = {spec.name: "starting" for spec in specs}
         """The processes that are not healthy yet, and why."""
@@ -64,7 +65,8 @@ class Supervisor:
         self._lifeline = lifeline
         self._say = say
         self._on_change = on_change
-        self._shielded = {spec.name for spec in specs if shields and spec.role in _SHIELDED_ROLES}
+        self._shielded = {spec.name for spec in specs if shields and (spec.role in _SHIELDED_ROLES or spec.drains)}
+        self._retired: set[str] = set()
         self._winding_down = False
         self._children: dict[str, Child] = {}
         self._unfinished = {spec.name for spec in specs if spec.lifetime is Lifetime.REQUIRED}
@@ -100,6 +102,12 @@ class Supervisor:
         """From now on, keep alive only what a last checkpoint needs. Any other process may end, and stays ended."""
         self._winding_down = True
 
+    def retire(self, name: str) -> None:
+        """Kill the process `name`, if it is on this node, and do not start it again."""
+        self._retired.add(name)
+        if child := self._children.get(name):
+            child.kill()
+
     def kill_all(self) -> None:
         """Kill every process at once, without the orderly stop."""
         for child in self._children.values():
@@ -116,9 +124,11 @@ class Supervisor:
         tasks = TaskWatch(spec, self._run_dir, self._config, self._kernel_kills)
         while True:
             await self._wait_for_prerequisites(spec)
+            if spec.name in self._retired:
+                return
             with tasks.one_life():
                 ended = await self._run_once(spec, tasks)
-                if self._winding_down and spec.role not in _CHECKPOINTING_ROLES:
+                if spec.name in self._retired or (self._winding_down and spec.role not in _CHECKPOINTING_ROLES):
                     return
                 await self._require_writable(ended)
                 blame = await tasks.explain(ended)
@@ -191,6 +201,8 @@ class Supervisor:
         member = Membership(self._run_dir, spec.restart_group) if spec.restart_group else None
         child = await Child.start(spec.command, env, log, lifeline=self._lifeline, shielded=spec.name in self._shielded)
         self._children[spec.name] = child
+        if spec.name in self._retired:  # While it was being started.
+            child.kill()
         self._announce()
         late = await self._watch_start(spec, child, member)
         killed_for = late or await self._watch_health(spec, child, member)

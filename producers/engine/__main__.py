@@ -1,10 +1,13 @@
 """`python -m producers.engine`: a transformers model behind vLLM's HTTP API."""
 
 import socket
+from pathlib import Path
 
 from producers.engine.options import engine_options, resolve_options
+from producers.engine.unlisted import warn_if_unlisted
 from schemas.config.deployment import EngineRole
 from schemas.config.run import RunConfig
+from schemas.engine_joining import started_with
 from schemas.errors import ConfigError
 from schemas.model.teacher import teacher_as_served
 from schemas.runtime.entrypoint import service_command
@@ -23,18 +26,22 @@ def main(
     role: EngineRole | None,
     gated: bool,
     teacher: bool,
+    joins: Path | None,
 ) -> None:
     """Serve the model behind vLLM's HTTP API."""
     if teacher:
         config, gated = teacher_as_served(config), False
     options = resolve_options(config.inference, rank, host=host, port=port, role=role)
     with _bind(options.host, options.port) as listener:
+        if gated and not joins:
+            warn_if_unlisted(config.inference, run_dir, options.host, listener.getsockname()[1])
         # Importing torch takes seconds, which a mistake in the config or a busy port should not cost.
         with importing_without_gc():
             from producers.engine.server import load_frontend, serve
 
         run_dir.create()
-        credential = run_dir.credential
+        served_run = RunDir(joins) if joins else run_dir
+        credential = served_run.credential
         frontend = load_frontend(
             config.model,
             config.inference,
@@ -51,6 +58,7 @@ def main(
             gated=gated,
             has_step_zero=not config.model.random_init,
             load_timeout_s=config.inference.admin_timeout_s,
+            started_with=started_with(config, served_run, rank, options.role, gated=gated),
         )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import get_args
 
 import click
@@ -39,6 +40,12 @@ def engine_options(*, lowest_port: int) -> Callable[[_Function], _Function]:
             "--gated/--no-gated", default=True, show_default=True, help="Refuse to generate until weights are labelled."
         ),
         click.option("--teacher", is_flag=True, help="Serve teacher.name, as the replica --rank. It is never gated."),
+        click.option(
+            "--joins",
+            metavar="DIR",
+            type=click.Path(file_okay=False, path_type=Path),
+            help="The directory of the run whose credential it demands.  [default: --out]",
+        ),
     ]
 
     def add_options(function: _Function) -> _Function:
@@ -55,7 +62,9 @@ def resolve_options(
     """Fill in from the config the options that were not given."""
     slots = inference.deployment.slots
     if rank >= len(slots):
-        raise ConfigError(f"--rank {rank}: inference.deployment has {len(slots)} engines, counted from 0")
+        raise ConfigError(
+            f"--rank {rank}: inference.deployment has {len(slots)} engines, counted from 0; `rollbus join` adds engines to a live run"
+        )
     if port is None:
         port = 0 if inference.first_engine_port == 0 else inference.first_engine_port + rank
     return EngineOptions(host=host or inference.server.host, port=port, role=role or slots[rank].role)

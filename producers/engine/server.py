@@ -5,6 +5,7 @@ import logging
 import signal
 import socket
 
+import msgspec
 import uvicorn
 import uvloop
 
@@ -19,6 +20,7 @@ from producers.middleware.guard import EngineMiddleware
 from schemas.config.deployment import EngineRole
 from schemas.config.inference import InferenceConfig
 from schemas.config.model import ModelConfig
+from schemas.engine_joining import StartedWith
 from schemas.errors import ConfigError, ModelError
 from schemas.model.tokenizer import load_tokenizer
 from schemas.runtime.gc_tuning import tune_gc
@@ -37,6 +39,7 @@ def serve(
     gated: bool,
     has_step_zero: bool,
     load_timeout_s: float,
+    started_with: StartedWith,
 ) -> None:
     """Serve `frontend` behind the middleware until the process is told to stop."""
     app = EngineMiddleware(
@@ -45,6 +48,7 @@ def serve(
         gated=gated,
         has_step_zero=has_step_zero,
         load_timeout_s=load_timeout_s,
+        started_with=msgspec.to_builtins(started_with),
     )
     tune_gc()
     uvloop.run(_run(app, frontend, listener))

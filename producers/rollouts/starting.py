@@ -71,6 +71,7 @@ async def ready_runner(
 
 
 def _engines_are_ready(ledger: Ledger) -> bool:
-    """A new run waits for every engine. A worker that joins later does not wait for one that is being restarted."""
-    serving = [engine for engine in ledger.engines if engine.label]
-    return bool(serving) and (ledger.opened > 0 or len(serving) == len(ledger.engines))
+    """A new run waits for each of its own engines. A worker that joins later does not wait for one that is being restarted."""
+    if ledger.served_step is None:
+        return False
+    return ledger.opened > 0 or all(engine.label for engine in ledger.engines if not engine.joined)

@@ -8,8 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 
 import click
+import msgspec
 
 from producers.engine.options import engine_options, resolve_options
+from producers.engine.unlisted import warn_if_unlisted
 from producers.middleware import guard
 from producers.vllm.command import (
     Rank,
@@ -22,6 +24,7 @@ from producers.vllm.command import (
 from schemas.config.deployment import EngineRole
 from schemas.config.model import ModelConfig
 from schemas.config.run import RunConfig
+from schemas.engine_joining import started_with
 from schemas.errors import ConfigError
 from schemas.model.hf_config import read_settings
 from schemas.model.teacher import teacher_as_served
@@ -54,6 +57,7 @@ def main(
     role: EngineRole | None,
     gated: bool,
     teacher: bool,
+    joins: Path | None,
     address: str,
     group_address: str | None,
     group_port: int | None,
@@ -76,11 +80,16 @@ def main(
         side_channel_port=None if options.role == "both" else side_channel_port or _SIDE_CHANNEL_PORT + rank,
         gpu_memory=gpu_memory,
     )
-    _exec_vllm(config, run_dir, place, run_dir.vllm_scratch(rank, teacher=teacher), gated=gated)
+    if gated and not joins:
+        warn_if_unlisted(inference, run_dir, options.host, options.port)
+    served_run = RunDir(joins) if joins else run_dir
+    _exec_vllm(config, run_dir, served_run, place, run_dir.vllm_scratch(rank, teacher=teacher), gated=gated)
 
 
-def _exec_vllm(config: RunConfig, run_dir: RunDir, rank: Rank, scratch: Path, *, gated: bool) -> None:
-    """Replace this process with vLLM's API server."""
+def _exec_vllm(
+    config: RunConfig, run_dir: RunDir, served_run: RunDir, rank: Rank, scratch: Path, *, gated: bool
+) -> None:
+    """Replace this process with vLLM's API server. Its files go in `run_dir`, and it demands `served_run`'s credential."""
     run_dir.create()
     model, inference = config.model, config.inference
     if model.random_init:
@@ -88,8 +97,10 @@ def _exec_vllm(config: RunConfig, run_dir: RunDir, rank: Rank, scratch: Path, *,
     else:
         directory = model.directory
     env = with_linked_packages(os.environ | vllm_variables(inference, rank), scratch / "path", "producers", "schemas")
+    about = started_with(config, served_run, rank.number, rank.role, gated=gated)
     env |= {
-        guard.CREDENTIAL_FILE_VARIABLE: str(run_dir.credential_file),
+        guard.CREDENTIAL_FILE_VARIABLE: str(served_run.credential_file),
+        guard.STARTED_WITH_VARIABLE: msgspec.json.encode(about).decode(),
         guard.GATED_VARIABLE: "1" if gated else "0",
         guard.STEP_ZERO_VARIABLE: "0" if model.random_init else "1",
         guard.LOAD_TIMEOUT_VARIABLE: str(inference.admin_timeout_s),

@@ -70,6 +70,8 @@ class InferenceConfig(Section):
     """How long an engine may take over a pause or a reload. After that it is replaced."""
     stall_timeout_s: PositiveFloat = 300
     """Replace a vLLM engine whose core has answered nothing for this long, outside a reload. It must exceed the longest step, which may compile kernels."""
+    drain_timeout_s: PositiveFloat = 100
+    """How long a [joined engine](elastic-engines.md) that leaves may take to answer the requests that it has. Other engines then continue them. The default fits a notice of two minutes."""
 
     @property
     def first_engine_port(self) -> int:

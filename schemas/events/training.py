@@ -73,6 +73,8 @@ class EngineState(Struct, frozen=True):
     """How long it stood paused for the update to `label`."""
     problem: str | None = None
     paused: bool = False
+    joined: bool = False
+    """Whether it has joined the live run, and so is none of those that the config deploys."""
 
 
 class EnginesReported(BaseEvent, frozen=True, kw_only=True):
