@@ -11,6 +11,7 @@ from pathlib import Path
 import click
 
 from deploy.cli.options import directory_argument, json_option
+from deploy.cli.reading import open_history, print_lines
 from schemas.runtime.options import set_option
 
 _STEP = click.IntRange(min=1)
@@ -50,17 +51,14 @@ def rescore(
     """
     import asyncio
 
-    from bus.recording.history import History
-    from deploy.console.lines import printable
     from deploy.rescoring import rescore as rescoring
     from deploy.rescoring.report import build_report
     from deploy.rescoring.request import read_request
     from deploy.rescoring.text import report_lines
-    from schemas.runtime.run_dir import RunDir
 
     if first and last and first > last:
         raise click.UsageError(f"--from {first} is after --to {last}")
-    history = History(RunDir(directory), lambda message: click.echo(f"warning: {printable(message)}", err=True))
+    history = open_history(directory)
     request = read_request(history.run_dir, overrides, envs)
     steps = rescoring.choose_steps(history, first, last)
     progress = _Progress(steps[0], last or history.recording.committed_step())
@@ -68,8 +66,7 @@ def rescore(
         rescored = asyncio.run(rescoring.rescore(history, request, steps, examples, progress.show))
     report = build_report(history, request, rescored)
     progress.finish()
-    for line in [json.dumps(report)] if as_json else map(printable, report_lines(report)):
-        click.echo(line)
+    print_lines([json.dumps(report)] if as_json else report_lines(report))
 
 
 class _Progress:

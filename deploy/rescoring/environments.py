@@ -3,15 +3,13 @@
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from typing import Any
 
-from deploy.rescoring.request import Request
+from deploy.rescoring.request import TASK_KEYS, Request
 from producers.envs.api import Environment
 from producers.envs.loading import load_environment
 from producers.envs.single_turn import SingleTurn
 from schemas.config.rollouts import EnvConfig
 from schemas.config.run import RunConfig
 from schemas.errors import ConfigError
-
-_TASK_KEYS = {"name", "tasks", "dataset", "subset", "split", "prompt_column", "answer_column", "system_prompt"}
 
 
 class Environments:
@@ -110,5 +108,5 @@ class Environments:
 
 def _task_settings(settings: EnvConfig) -> dict[str, Any]:
     """The settings that decide an environment's tasks. The `args` of `prompts` are its reward's."""
-    keys = _TASK_KEYS if settings.type == "prompts" else _TASK_KEYS | {"args"}
+    keys = TASK_KEYS if settings.type == "prompts" else TASK_KEYS | {"args"}
     return {key: getattr(settings, key) for key in sorted(keys)}

@@ -3,12 +3,12 @@
 import shlex
 from collections.abc import Iterator
 from dataclasses import asdict
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from bus.recording.history import History
 from deploy.rescoring.findings import Counts, Example, Stretch
+from deploy.rescoring.fork_command import fork_command
 from deploy.rescoring.recorded_groups import RecordedGroup
 from deploy.rescoring.request import Request
 from deploy.rescoring.rescore import Rescored
@@ -29,7 +29,8 @@ _WHY_UNSCORED = {
 def build_report(history: History, request: Request, rescored: Rescored) -> Json:
     """Raises `RunError` if no group could be scored."""
     findings, directory = rescored.findings, request.run_dir.path.absolute()
-    if not (findings.by_env or findings.failures or (findings.dropped.keys() and not findings.unscored)):
+    has_only_drops = findings.dropped and not findings.unscored
+    if not (findings.by_env or findings.failures or has_only_drops):
         reasons = [_unscored_line(why, stretch) for why, stretch in findings.unscored.items()]
         reasons += [rescored.damage] if rescored.damage else []
         nothing = f"the recording has no rollouts of {', '.join(f'env.{name}' for name in request.envs)} in these steps"
@@ -38,7 +39,7 @@ def build_report(history: History, request: Request, rescored: Rescored) -> Json
     return {
         "first_step": first_step,
         "first_step_is_certain": _is_certain(rescored),
-        "fork_command": _fork_command(request, first_step) if first_step else None,
+        "fork_command": _going_back_before(first_step, history, request, rescored) if first_step else None,
         "first_reward_step": findings.first_reward_step,
         "from_step": rescored.steps[0],
         "to_step": min(rescored.steps[-1], history.recording.committed_step()),
@@ -56,15 +57,14 @@ def build_report(history: History, request: Request, rescored: Rescored) -> Json
     }
 
 
-def _fork_command(request: Request, first_step: int) -> str:
-    directory = request.run_dir.path.resolve()
-    name = f"{directory.name}-from-{first_step - 1}"
-    names = (name if number == 1 else f"{name}-{number}" for number in count(1))
-    out = next(path for path in map(directory.with_name, names) if not path.exists())
-    # How many processes scored here says nothing of how many a worker needs.
-    kept = [each for each in request.overrides if each.partition("=")[0].strip() != "rollouts.reward_processes"]
-    options = [word for override in kept for word in ("--set", override)]
-    return shlex.join(["rollbus", "fork", str(directory), "--step", str(first_step - 1), "--out", str(out), *options])
+def _going_back_before(step: int, history: History, request: Request, rescored: Rescored) -> str:
+    earlier = rescored.findings.earlier_tasks
+    with_other_tasks = [name for name, stretch in earlier.items() if stretch.last_step >= step - 1]
+    return fork_command(history.recording, request, step - 1, with_other_tasks)
+
+
+def groups_in_words(count: int) -> str:
+    return f"{count:,} group" if count == 1 else f"{count:,} groups"
 
 
 def _is_certain(rescored: Rescored) -> bool:
@@ -119,19 +119,19 @@ def _left_out(request: Request, rescored: Rescored) -> dict[str, Json]:
 
 def _unscored_line(why: str, stretch: Stretch) -> str:
     cause = f" (the first: {stretch.detail})" if stretch.detail and why != "deleted" else ""
-    return f"{_groups_of(stretch)} were not scored, since {_WHY_UNSCORED[why]}{cause}"
+    return f"{_groups_of(stretch)} could not be scored, since {_WHY_UNSCORED[why]}{cause}"
 
 
 def _groups_of(stretch: Stretch) -> str:
     first, last = stretch.first_step, stretch.last_step
-    return f"{stretch.groups:,} groups of " + (f"step {first}" if first == last else f"steps {first} to {last}")
+    return f"{groups_in_words(stretch.groups)} of " + (f"step {first}" if first == last else f"steps {first} to {last}")
 
 
 def _notes(history: History, request: Request, rescored: Rescored) -> Iterator[str]:
     """Sentences on all that limits the report, or that its figures do not show."""
     findings, first_step = rescored.findings, rescored.findings.first_step
     for name, left_out in _left_out(request, rescored).items():
-        yield f"env.{name} is left out, with {left_out['groups']:,} groups: {left_out['reason']}."
+        yield f"env.{name} is left out, with {groups_in_words(left_out['groups'])}: {left_out['reason']}."
     for name, reason in rescored.refused.items():
         if name in findings.by_env:
             yield f"env.{name} keeps its recorded rewards, and only its advantages are compared: {reason}."
@@ -146,7 +146,7 @@ def _notes(history: History, request: Request, rescored: Rescored) -> Iterator[s
     if (step := findings.first_counted_step) and (first_step is None or step < first_step):
         yield (
             f"From step {step} on, dropped groups would have been trained on. "
-            f"To go back before those too: {_fork_command(request, step)}"
+            f"To go back before those too: {_going_back_before(step, history, request, rescored)}"
         )
     for mark in history.recording.index.marks(Rewound.topic) if first_step else ():
         changes = history.recording.event(mark, Rewound).changes

@@ -11,11 +11,11 @@ from schemas.config.run import RunConfig
 from schemas.errors import ConfigError
 from schemas.runtime.run_dir import RunDir
 
-_ENV_KEYS = SHAPING_KEYS | {"type", "reward", "args", "score_groups", "answer_column"}
-_ENV_KEYS |= {"name", "tasks", "dataset", "subset", "split", "prompt_column"}
-"""The last of these may give other prompts too, which shows when the tasks are compared with the recording."""
-_PACKER_KEYS = {"packer.advantage", "packer.drop_no_signal"}
-_KEYS_OF_EVERY_ENV = _PACKER_KEYS | {"sampling.reply_format"}
+SCORE_KEYS = SHAPING_KEYS | {"type", "reward", "args", "score_groups"}
+"""The keys of an environment that decide its scores."""
+TASK_KEYS = {"name", "tasks", "dataset", "subset", "split", "prompt_column", "answer_column", "system_prompt"}
+"""Those that decide its tasks. They may bring other answers, as long as the prompts are the recorded ones."""
+KEYS_OF_EVERY_ENV = {"packer.advantage", "packer.drop_no_signal", "sampling.reply_format"}
 _POOL_KEYS = {"rollouts.reward_timeout_s", "rollouts.reward_processes", "rollouts.reward_leak_mb"}
 _CODE_KEYS = {"reward", "type", "advantage", "reply_format"}
 _PATH_KEYS = {"tasks", "dataset"}
@@ -52,13 +52,13 @@ def read_request(run_dir: RunDir, overrides: Sequence[str], envs: Sequence[str])
     changed = list(_differing_keys(stored.model_dump(), config.model_dump()))
     if refused := [key for key in changed if not _bears_only_on_scores(key)]:
         raise ConfigError(
-            f"{refused[0]} would not change how the recorded rollouts are scored, and rescore can show nothing else. "
+            f"{refused[0]} is no setting of the scores of recorded rollouts, which is all that rescore can change. "
             "To go on from a step with it, give it to `rollbus fork`"
         )
     if envs and (excluded := with_keys - set(envs)):
         raise ConfigError(f"--set changes env.{min(excluded)}, which --env leaves out")
     named = set(envs) or with_keys
-    wants_all = not named or (not envs and not _KEYS_OF_EVERY_ENV.isdisjoint(keys + changed))
+    wants_all = not named or (not envs and not KEYS_OF_EVERY_ENV.isdisjoint(keys + changed))
     return Request(
         run_dir, stored, config, overrides, [name for name in config.env if wants_all or name in named], named
     )
@@ -92,5 +92,5 @@ def _differing_keys(before: dict[str, Any], after: dict[str, Any], prefix: str =
 def _bears_only_on_scores(key: str) -> bool:
     parts = key.split(".")
     if parts[0] == "env":
-        return len(parts) > 2 and parts[2] in _ENV_KEYS
-    return key in _KEYS_OF_EVERY_ENV | _POOL_KEYS
+        return len(parts) > 2 and parts[2] in SCORE_KEYS | TASK_KEYS
+    return key in KEYS_OF_EVERY_ENV | _POOL_KEYS

@@ -1,9 +1,10 @@
 """The loop of `rollbus rescore`: read a window of groups, score it, compare, and add up."""
 
 import asyncio
+import gc
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 
 from bus.recording.history import History
@@ -18,6 +19,7 @@ from deploy.rescoring.request import Request
 from deploy.rescoring.scoring import Failed, GroupScorer, Score, Scored, Unscored
 from schemas.errors import RunError
 from schemas.events import GroupFinished
+from schemas.runtime.tasks import background
 
 _DROPS_FOR_A_SCORE = {NO_SIGNAL, "reward_failed", "reward_timeout", "reward_invalid", "env_failed", "advantage_failed"}
 """The reasons of the dropped groups that another reward could bring back."""
@@ -25,6 +27,7 @@ _WINDOWS = 2
 """One window is read while the reward's processes work on another."""
 _WINDOW_ROLLOUTS = 1024
 _WINDOW_TOKENS = 400_000
+_COLLECT_EVERY_S = 1
 
 Progress = Callable[[int, int], None]
 """Is told the step that has been reached, and the rollouts so far."""
@@ -52,8 +55,9 @@ def choose_steps(history: History, first: int | None, last: int | None) -> range
 async def rescore(history: History, request: Request, steps: range, examples: int, progress: Progress) -> Rescored:
     """Score the groups of `steps` again. Raises `ConfigError` for an environment that cannot be rescored."""
     comparer, findings, sample, damage = Comparer(request), Findings(examples), Sample(), list[str]()
-    async with Environments(request) as envs:
-        scorer = GroupScorer(history, request.config, envs)
+    envs = Environments(request)
+    scorer = GroupScorer(history, request.config, envs)
+    async with envs, _collecting_garbage_by_the_clock():
         # With another advantage, an environment that cannot be rescored has its recorded rewards compared.
         wanted = set(request.envs) if request.changes_packer else set(envs.present)
         groups = _wanted_groups(history, steps, wanted, findings, damage)
@@ -71,6 +75,25 @@ async def rescore(history: History, request: Request, steps: range, examples: in
         await envs.restart_reward_processes()
         await _score_again(scorer, request, [*sample.scores, *findings.evidence])
     return Rescored(findings, steps, envs.refused, "".join(damage))
+
+
+@asynccontextmanager
+async def _collecting_garbage_by_the_clock() -> AsyncIterator[None]:
+    """Left to itself, Python's collector walks each window's rollouts over and over, which doubles the time."""
+
+    async def collect() -> None:
+        while True:
+            await asyncio.sleep(_COLLECT_EVERY_S)
+            gc.collect()
+
+    gc.disable()
+    gc.freeze()  # The modules and the tasks, which stay.
+    try:
+        async with background(collect()):
+            yield
+    finally:
+        gc.unfreeze()
+        gc.enable()
 
 
 def _wanted_groups(

@@ -19,6 +19,7 @@ from producers.envs.scores import plain_score
 from producers.rollouts.groups import _score_group, _scored
 from producers.rollouts.prompts import Prompt
 from producers.rollouts.shaping import ShapedGroup, shape
+from schemas.config.rollouts import SamplingConfig
 from schemas.config.run import RunConfig
 from schemas.errors import ConfigError, PayloadError
 from schemas.events import GroupDropped
@@ -61,6 +62,8 @@ class GroupScorer:
         self._config = config
         self._envs = envs
         self._templates: dict[str, ReplayTemplate] = {}
+        if envs.present:
+            self._template(config.sampling)
 
     async def score(self, groups: Sequence[RecordedGroup], *, backwards: bool = False) -> list[Score]:
         """Score `groups` side by side, or with `backwards` from the last rollout to the first. Raises `ConfigError`."""
@@ -70,7 +73,7 @@ class GroupScorer:
         for group, transcripts in zip(groups, read, strict=True):
             if isinstance(transcripts, list):
                 sampled = [turn.reply for transcript in transcripts for turn in transcript]
-                replies.setdefault(self._template(group), []).extend(sampled)
+                replies.setdefault(self._template(group.config.sampling), []).extend(sampled)
         with ExitStack() as stack:
             for template, sampled in replies.items():
                 stack.enter_context(template.decoded_ahead(sampled))
@@ -79,8 +82,8 @@ class GroupScorer:
             )
         return scores[::-1] if backwards else scores
 
-    def _template(self, group: RecordedGroup) -> ReplayTemplate:
-        sampling, model = group.config.sampling, self._config.model
+    def _template(self, sampling: SamplingConfig) -> ReplayTemplate:
+        model = self._config.model
         if (key := repr(sampling.chat_template_args)) not in self._templates:
             if model.snapshot and not Path(model.snapshot).is_dir():  # The run comes from another machine.
                 model = model.model_copy(update={"snapshot": None})
@@ -95,7 +98,7 @@ class GroupScorer:
             rewards = [rollout.reward for rollout in result.rollouts]
             return Scored(ShapedGroup(rewards, result.masked, result.turn_returns, result.tie))
         try:
-            return read_transcripts(self._files, result, self._template(group).backend_tokenizer)
+            return read_transcripts(self._files, result, self._template(group.config.sampling).backend_tokenizer)
         except PayloadError as error:
             is_gone = error.path is not None and not error.path.exists()
             trims = self._config.recording.keep_steps is not None or group.config.recording.keep_steps is not None
@@ -147,7 +150,7 @@ class GroupScorer:
         self, assignment: Assignment, group: RecordedGroup, transcripts: list[Transcript], backwards: bool
     ) -> Score:
         """Raises `DropGroup` or `Diverged`."""
-        then, template = group.config, self._template(group)
+        then, template = group.config, self._template(group.config.sampling)
         limit = then.inference.max_model_len or self._max_positions
         was_dropped = isinstance(group.result, GroupDropped)
         openings: list[tuple[list[Normal], Prompt]] = []

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from deploy.rescoring.report import Json
+from deploy.rescoring.report import Json, groups_in_words
 
 _STEP_ROWS = 12
 _SHOWN_CHARACTERS = 300
@@ -77,14 +77,14 @@ def _drop_lines(report: Json) -> Iterator[str]:
         fates = ", ".join(
             f"{verdicts[verdict]:,} {words}" for verdict, words in _VERDICTS.items() if verdict in verdicts
         )
-        yield f"Of {sum(verdicts.values()):,} groups that were dropped as {reason}, {fates}."
+        yield f"Of {groups_in_words(sum(verdicts.values()))} dropped as {reason}, {fates}."
     if groups := sum(counts["trained_now_no_signal"] for counts in report["envs"].values()):
-        yield f"{groups:,} trained groups would now be dropped as no_signal."
+        yield f"Of the trained groups, {groups:,} would now be dropped as no_signal."
 
 
 def _failure_lines(report: Json) -> Iterator[str]:
     for reason, groups in report["failures"].items():
-        yield f"{groups:,} groups that had rewards would now be dropped as {reason}:"
+        yield f"{groups_in_words(groups)} that had rewards would now be dropped as {reason}:"
         for failure in report["failure_examples"]:
             if failure["reason"] == reason:
                 yield f"  {_place(failure)}: {_shortened(failure['detail'])}"
@@ -124,15 +124,16 @@ def _conclusion(report: Json) -> Iterator[str]:
     first, certain = report["first_step"], report["first_step_is_certain"]
     steps = f"steps {report['from_step']} to {report['to_step']}" if report["to_step"] else "the dropped groups"
     if first is None:
-        what = "Rewards change, but no trained advantage does" if report["first_reward_step"] else "No reward changes"
-        if not report["first_reward_step"]:
-            what += ", and no trained advantage"
-        yield f"{what}, in {steps if certain else f'what could be scored of {steps}'}."
+        scope = f"what could be scored of {steps}" if report["unscored"] else steps
+        if step := report["first_reward_step"]:
+            yield f"Rewards change from step {step} on, but no trained advantage does in {scope}."
+        else:
+            yield f"No reward and no trained advantage changes in {scope}."
         return
     if certain:
         yield f"The first step touched is {first}."
     else:
-        yield f"The first step touched is {first} or an earlier one, since not all before it were scored."
+        yield f"The first step touched is {first} or an earlier one, since not every group before it was scored."
     if report["failures"]:
         yield "A trained group whose reward now fails counts as a change. Check those failures before you fork."
     yield f"To go on from step {first - 1} with these scores:"
