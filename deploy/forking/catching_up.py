@@ -75,7 +75,13 @@ def _has_trained(replay: Replay) -> bool:
     run_dir, step = replay.run_dir, replay.mode.last_step
     for path in run_dir.recording_index, run_dir.checkpoint(step) / "any", run_dir.metrics:
         forget_misses(path, below=run_dir.path)
-    return Recording(run_dir).checkpoint_step() == step
+    recording = Recording(run_dir)
+    if recording.checkpoint_step() < step <= recording.control().finished_step:
+        raise RunError(
+            f"the replay in {run_dir.path} has ended without a checkpoint of step {step}; trainer.loop must save one "
+            "whenever session.checkpoint_due says so. Mend it, and delete that directory"
+        )
+    return recording.checkpoint_step() == step
 
 
 def _take_over(replay: Replay, fork: Recording) -> None:

@@ -63,7 +63,7 @@ def find_fork_changes(cut: Cut, settings: ForkSettings, identity: Identity, code
     listed = [
         *all_differences(before, config),
         *(each for each in differences if each.in_code),
-        *(change for change in of_tasks if not change.key.endswith(".holdout")),
+        *(_described(change) for change in of_tasks if not change.key.endswith(".holdout")),
     ]
     changed_envs = {each.env for each in differences} | {_env_of(change) for change in of_tasks}
     return ForkChanges(list(map(str, listed)), restarted, {name for name in changed_envs if name})
@@ -110,6 +110,11 @@ def _check_engines(parent: RunDir, config: RunConfig) -> None:
             f"the parent is running on {min(shared)}, and the fork would load its own weights there; stop the parent, "
             "or set inference.external to other engines"
         )
+
+
+def _described(change: Change) -> str:
+    is_summary = change.key == f"env.{_env_of(change)}"
+    return f"{change.key}: other tasks train" if is_summary else str(change)
 
 
 def _env_of(change: Change) -> str | None:

@@ -10,6 +10,7 @@ from bus.recording.config_history import ConfigHistory
 from bus.recording.history import History
 from bus.recording.reader import Recording
 from bus.recording.rewind import plan_rewind, write_rewind
+from bus.recording.segments import Damaged
 from bus.task_rewards import TaskRewards
 from deploy.console.display import say
 from deploy.forking import sharing
@@ -25,6 +26,7 @@ from deploy.startup.rewinding import configured_event
 from deploy.startup.snapshots import with_snapshots
 from schemas.config.loading import dump_config
 from schemas.config.run import RunConfig
+from schemas.config.steering import weights_of
 from schemas.errors import RunError
 from schemas.events import Event, Parent, PauseSet, RosterChanged, RunConfigured, SettingsChanged, StepTrained
 from schemas.runtime.files import sync
@@ -99,7 +101,9 @@ def _write_fork(parent: History, cut: Cut, settings: ForkSettings, draft: RunDir
     start = _share_files(parent, cut, draft)
     write_cut(cut, draft, start, _warn)
     _rewind(cut, settings, changes, configured, draft)
-    _write_tables(config, draft)
+    _write_metrics(draft)
+    if config.difficulty:
+        _write_task_rewards(config, draft)
     keep_lineage(cut, draft)
     write_identity(draft, identity)
     draft.config.write_text(dump_config(config), encoding="utf-8")
@@ -154,8 +158,8 @@ def _rewind(cut: Cut, settings: ForkSettings, changes: ForkChanges, configured: 
     rewind = plan_rewind(
         recording,
         cut.step,
-        configured_weights=_weights(settings.recorded),
-        weights=_weights(settings.config),
+        configured_weights=weights_of(settings.recorded),
+        weights=weights_of(settings.config),
         restarted=changes.restarted,
     )
     lineage = Parent(run_id=parent.run_id, path=str(parent.path))
@@ -165,23 +169,26 @@ def _rewind(cut: Cut, settings: ForkSettings, changes: ForkChanges, configured: 
     write_rewind(recording, rewind, rewound, then=then)
 
 
-def _write_tables(config: RunConfig, draft: RunDir) -> None:
-    """Write what follows from the events. The parent's own files have its later steps too."""
+def _write_metrics(draft: RunDir) -> None:
+    """Write `metrics.jsonl` from the events, since a live parent's trainer may cut its file back at any time."""
     recording = Recording(draft)
     trained = {mark.step: mark for mark in recording.index.marks(StepTrained.topic)}
     with draft.metrics.open("wb") as file:
         for _, record in recording.readable((trained[step] for step in sorted(trained)), _warn):
             assert isinstance(record.event, StepTrained)
             file.write(msgspec.json.encode(record.event.metrics) + b"\n")
-    if config.difficulty:
-        rewards = TaskRewards(config.difficulty)
-        for _, record in recording.history():
+
+
+def _write_task_rewards(config: RunConfig, draft: RunDir) -> None:
+    """Read the whole history for each task's latest reward. The parent's table has those of later steps."""
+    rewards = TaskRewards(config.difficulty)
+    try:
+        for _, record in Recording(draft).history():
             rewards.note(record.event)
+    except Damaged:
+        _warn("the parent's recording is damaged, so sampling by difficulty takes every task as new")
+    else:
         rewards.save(draft)
-
-
-def _weights(config: RunConfig) -> dict[str, float]:
-    return {name: env.weight for name, env in config.env.items()}
 
 
 def _shortened(lines: list[str]) -> list[str]:

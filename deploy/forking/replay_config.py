@@ -36,10 +36,11 @@ def plan_replays(recording: Recording, steps: range, fork: RunConfig) -> list[Pl
     replays: list[PlannedReplay] = []
     for stretch, source in configs.stretches(steps):
         recorded = configs.load(source)
-        config = _replay_config(recorded, fork, stretch[-1])
+        config = _replay_config(recorded, fork)
         code = source.code if isinstance(source, RunConfigured) else {}
         replay = PlannedReplay(stretch, config, tuple(_doubts(recorded, code, config)))
-        if replays and train_alike(replays[-1].config, config):
+        # A manifest's changes by `rollbus set` hold only under the values that they replaced, `max_steps` among them.
+        if replays and train_alike(replays[-1].config, config) and replays[-1].config.max_steps == config.max_steps:
             earlier = replays.pop()
             replay = replace(replay, steps=range(earlier.steps[0], stretch.stop), doubts=earlier.doubts + replay.doubts)
         replays.append(replay)
@@ -72,7 +73,7 @@ def has_moved(then: object, now: object) -> bool:
     return Path(then).name == Path(now).name and not Path(file).exists()
 
 
-def _replay_config(recorded: RunConfig, fork: RunConfig, last_step: int) -> RunConfig:
+def _replay_config(recorded: RunConfig, fork: RunConfig) -> RunConfig:
     """What decides an update is as it was `recorded`. Where and how that is computed is as in the `fork`."""
     then, now = recorded.trainer, fork.trainer
     trainer = {key: getattr(now, key) for key in (*_ROUNDING, *_MEMORY)}
@@ -87,7 +88,6 @@ def _replay_config(recorded: RunConfig, fork: RunConfig, last_step: int) -> RunC
         packer["max_tokens"] = math.ceil(recorded.max_sample_tokens / now.context_parallel)
     return recorded.model_copy(
         update={
-            "max_steps": max(recorded.max_steps, last_step),  # `rollbus set` may have raised it.
             "model": fork.model.model_copy(update={"dtype": recorded.model.dtype}),
             "trainer": then.model_copy(update=trainer),
             "packer": recorded.packer.model_copy(update=packer),

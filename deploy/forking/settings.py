@@ -46,6 +46,7 @@ def fork_settings(cut: Cut, overrides: Sequence[str]) -> ForkSettings:
     present = load_config(cut.parent.run_dir.config)
     table = _undone(_table(present), then=_table(recorded), latest=_table(latest))
     table |= {key: value for key, value in _table(present).items() if key in _WHERE_IT_RUNS}
+    table["model"] = _table(present)["model"] | {"dtype": table["model"]["dtype"]}  # It can only have moved.
     _leave_the_dashboard(table)
     steered = _steered(cut)
     inherited = config_at(parse_config(tomli_w.dumps(table), _IN_THE_WORKING_DIRECTORY), steered, cut.step)
@@ -66,7 +67,7 @@ def fork_settings(cut: Cut, overrides: Sequence[str]) -> ForkSettings:
 
 
 def all_differences(before: RunConfig, now: RunConfig) -> list[Difference]:
-    """Every setting that differs, but for those that may hold secrets."""
+    """Every setting that differs, but for files that have moved and the keys that may hold secrets."""
     return list(_differences(*(parse_toml(dump_shareable_config(each)) for each in (before, now)), prefix=""))
 
 
@@ -75,7 +76,7 @@ def _differences(before: Table, now: Table, prefix: str) -> Iterator[Difference]
         was, value = before.get(key), now.get(key)
         if isinstance(was, dict) and isinstance(value, dict):
             yield from _differences(was, value, f"{prefix}{key}.")
-        elif repr(was) != repr(value):  # As text, since a NaN in `args` equals nothing.
+        elif repr(was) != repr(value) and not has_moved(was, value):  # As text, since a NaN equals nothing.
             yield Difference(prefix + key, was, value)
 
 

@@ -24,7 +24,8 @@ def final_weights(run_dir: RunDir, mode: RunMode) -> FinalWeights | None:
     Raises `RunError` if the run is past its last step, if they are damaged and cannot be exported again, or if the run
     is a replay, which nothing would make go on.
     """
-    ledger, last = Recording(run_dir).control(), mode.last_step
+    ledger = Recording(run_dir).control()
+    last = mode.steered_last_step(ledger.settings)
     if ledger.finished_step < last and ledger.wanted and ledger.wanted.step > last:
         raise RunError(f"the run has published step {ledger.wanted.step} already, so max_steps must be at least that")
     if ledger.finished_step < last or ledger.wanted is None or ledger.wanted.path is None:
@@ -42,7 +43,7 @@ def final_weights(run_dir: RunDir, mode: RunMode) -> FinalWeights | None:
         return FinalWeights(path, str(damage))
     except OSError as error:
         raise RunError(f"cannot read the final weights {path}: {error}") from None
-    if mode.replay and last == mode.replay.last_step:
+    if mode.replay:
         raise RunError(
             f"{run_dir.path} holds a replay, which has ended at step {last} and cannot go on, since it samples nothing. "
             f"To go on from a step, fork the run that was replayed: `rollbus fork DIR --step {last} --out NEW`. "

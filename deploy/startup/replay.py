@@ -20,8 +20,9 @@ from consumers.packer.checks import score
 from schemas.config.loading import dump_config
 from schemas.config.packer import PackerConfig
 from schemas.config.run import RunConfig
+from schemas.config.steering import steered_max_steps
 from schemas.errors import ConfigError, RunError
-from schemas.events import AcceptedGroup, CheckpointSaved, Drop, Event, GroupFinished, released
+from schemas.events import AcceptedGroup, CheckpointSaved, Drop, Event, GroupFinished, SettingsChanged, released
 from schemas.runtime.files import link_or_copy, move_into_place, sync
 from schemas.runtime.mode import ReplayPlan
 from schemas.runtime.run_dir import RunDir
@@ -40,7 +41,9 @@ def choose_steps(history: History, first: int | None, last: int | None, max_step
     """Choose the steps to replay: from the last checkpoint before `first`, or else from the earliest within reach."""
     if not history.steps:
         raise RunError(f"the recording in {history.run_dir.path} has no step yet")
-    last = min(history.step(last).step if last else history.steps[-1], max_steps)
+    last = history.step(last).step if last else history.steps[-1]
+    if last > max_steps:
+        last = min(last, steered_max_steps(max_steps, SettingsChanged(changes=history.step(last).settings)))
     if first and first > last:
         raise RunError(f"a replay cannot start at step {first} and end at step {last}")
     starts = [step + 1 for step in sorted({0, *_checkpoints(history)}) if step + 1 >= history.steps[0]]

@@ -251,6 +251,8 @@ def test_the_disk_has_one_checkpoint_more_than_is_kept_and_the_kept_models():
     recording = 500 * 128 * 8 * (4096 * (8 + 48 * 8) + 100)
     assert disk["total_bytes"] == 3 * 12 * PARAMETERS + (3 + 5) * 2 * PARAMETERS + recording
     assert estimate("multi_node", "max_steps=20")["disk"]["checkpoints"] == 1
+    # Those of steps 100, 200 and 300, beside those of 400, 450 and 500.
+    assert estimate("multi_node", "checkpoint.every=50", "checkpoint.keep_every=100")["disk"]["checkpoints"] == 6
     held_out = "env.arithmetic.holdout=8", "packer.max_policy_lag=2"
     assert estimate("multi_node", *held_out)["disk"]["models"] == 3 + 3
 
