@@ -68,7 +68,8 @@ def fork_settings(cut: Cut, overrides: Sequence[str]) -> ForkSettings:
 
 def all_differences(before: RunConfig, now: RunConfig) -> list[Difference]:
     """Every setting that differs, but for files that have moved and the keys that may hold secrets."""
-    return list(_differences(*(parse_toml(dump_shareable_config(each)) for each in (before, now)), prefix=""))
+    was, new = (parse_toml(dump_shareable_config(each)) for each in (before, now))
+    return list(_differences(was, new, prefix=""))
 
 
 def _differences(before: Table, now: Table, prefix: str) -> Iterator[Difference]:
