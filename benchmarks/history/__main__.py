@@ -18,6 +18,8 @@ _BOUNDED = "resume", "inspect --step"
 _MOST_GROWTH = 1.5
 _MOST = Cost(cpu_s=5, peak_mb=400)
 _MOST_WORKER_MB = 200
+_PARQUET = "export .parquet"
+_MOST_PARQUET_MB = 500
 
 
 @click.command()
@@ -38,6 +40,8 @@ def main(steps: tuple[int, int], groups: int, unsaved: int) -> None:
             for name in short:
                 click.echo(f"  {name:<16}{_cell(short[name])}{_cell(long[name])}")
             missed += [f"{name}, {variant}" for name in _BOUNDED if not _is_bounded(short[name], long[name])]
+            if _PARQUET in long and long[_PARQUET].peak_mb >= _MOST_PARQUET_MB:
+                missed.append(f"the memory of {_PARQUET}")
         followers = measuring.followers(build(seed, root / "run", Shape(unsaved + 2, groups, False, {2})))
     click.echo(f"{unsaved} steps past a checkpoint")
     for name, cost in followers.items():
@@ -56,6 +60,8 @@ def _costs(seed: RunDir, out: Path, steps: int, groups: int, drops: bool) -> Ite
     yield "inspect", command("inspect", out)
     yield "export --step", command("export", out, "--step", middle)
     yield "export --bundle", command("export", out, "--step", steps, "--bundle", "--out", out / "bundle")
+    if not drops:  # It takes minutes, and a dropped group's rows cost what a trained one's do.
+        yield _PARQUET, command("export", out, "--out", out / "rollouts.parquet")
     yield "report", command("report", out)
     yield "audit", command("audit", out)
     yield "resume", measuring.resume(run_dir)

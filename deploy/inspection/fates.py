@@ -94,7 +94,7 @@ def fates_in(history: History, step: int) -> Iterator[Fate]:
     manifests = recording.manifests()
     before, own = manifests.get(step - 1), manifests.get(step)
     start = recording.index.before_opening(before.first_pending, latest=before.position) if before else BEGINNING
-    return (fate for fate in fates(history, start, own and own.position + 1) if fate.step == step)
+    return (fate for fate in fates(history, start, own.position + 1 if own else None) if fate.step == step)
 
 
 def fate_of(history: History, group: int) -> Fate:

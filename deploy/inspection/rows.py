@@ -124,10 +124,9 @@ class RowMaker:
         rows = [_unfinished(index, each) for index, each in enumerate(kept.transcripts)] or [RolloutRow()]
         for row in rows:
             row.engines = drop.engines
-        if kept.prompt is not None and not kept.cut:
+        task = self._tasks.of_group(drop.env, drop.task, drop.group, lambda: rows[0].text)
+        if task.fields is None and kept.prompt is not None and not kept.cut:
             task = TaskText.of(kept.prompt, kept.answer, kept.fields)
-        else:
-            task = self._tasks.of_group(drop.env, drop.task, drop.group, lambda: rows[0].text)
         return _group_rows(fate, task, rows, None)
 
     def of_result(self, summary: Evaluated, result: TaskResult) -> GroupRows:

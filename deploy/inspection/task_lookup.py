@@ -246,5 +246,12 @@ def _as_json_text(value: object) -> str:
     """NaN becomes null, and an object that JSON cannot hold becomes its `repr`."""
     try:
         return msgspec.json.encode(value, enc_hook=as_json).decode()
-    except Exception:  # Such as a lone surrogate, a cycle, or a key that is no text.
-        return json.dumps(fields_as_json(value), ensure_ascii=False, separators=(",", ":"))
+    except Exception:  # Such as a lone surrogate, which the slower module takes.
+        return json.dumps(_plain(value), ensure_ascii=False, separators=(",", ":"))
+
+
+def _plain(value: object) -> Any:
+    try:
+        return json.loads(json.dumps(value, default=as_json), parse_constant=lambda _: None)
+    except (TypeError, ValueError, RecursionError):  # A cycle, or a key that is neither text nor a number.
+        return fields_as_json(value)

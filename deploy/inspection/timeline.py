@@ -112,9 +112,10 @@ class _Follower:
 
     def _changed_roster(self, event: RosterChanged) -> Iterator[Json]:
         before, self._roster = self._roster, {engine.name: engine for engine in event.engines}
+        reasons = {departure.name: departure.reason for departure in event.departures}
         for name in before:
             if name not in self._roster:
-                yield {"kind": "left", "engine": name}
+                yield {"kind": "left", "engine": name, "reason": reasons.get(name, "")}
         for name, engine in self._roster.items():
             was = before.get(name)
             if was is None or was.url != engine.url or (was.draining and not engine.draining):
@@ -175,7 +176,7 @@ def describe_entry(entry: Json) -> str:
         case "draining":
             return f"{entry['engine']} drains"
         case "left":
-            return f"{entry['engine']} leaves"
+            return f"{entry['engine']} leaves" + (f": {entry['reason']}" if entry["reason"] else "")
         case "fork" | "rewind":
             cause = f"forked from {entry['parent']['path']} at" if entry["parent"] else "went back to"
             return f"{cause} step {entry['step']}, which superseded {entry['superseded']:,} groups"
