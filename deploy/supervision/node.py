@@ -17,6 +17,7 @@ from schemas.runtime.files import write_atomically
 from schemas.runtime.limits import raise_limits
 from schemas.runtime.live import ProcessEntry, loop_note
 from schemas.runtime.run_dir import RunDir
+from schemas.runtime.shared_files import forget_misses
 
 
 def live_files(run_dir: RunDir) -> list[Path]:
@@ -47,6 +48,7 @@ def supervising(
             "set TMPDIR to a directory on the node's own disk"
         )
     with cleanup_after_exit(run_dir, node=node.name, parent=parent, leftovers=leftovers) as cleanup:
+        forget_misses(run_dir.launched_config, below=run_dir.path)
         if not run_dir.launched_config.exists():  # A job's head clears the live files before it starts its agents.
             write_atomically(run_dir.launched_config, dump_config(config).encode())
         write_nats_config(cleanup.scratch, token=run_dir.credential)

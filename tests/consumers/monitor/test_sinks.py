@@ -11,6 +11,7 @@ from consumers.monitor.sinks import Wandb
 from schemas.config.loading import load_config
 from schemas.config.run import demo_config_path
 from schemas.errors import ConfigError
+from schemas.events import Rewound
 from schemas.runtime.live import read_progress
 from schemas.runtime.run_dir import RunDir
 from schemas.runtime.tasks import background
@@ -44,9 +45,23 @@ class Flaky:
 def feed_steps(sink, cursor, steps):
     feed = Feed("flaky", sink.open, cursor)
     for step in steps:
-        feed.put(Point("trained", step, {}))
+        if isinstance(step, Rewound):
+            feed.rewind(step)
+        else:
+            feed.put(Point("trained", step, {}))
     feed.finish()
     assert feed.join(60)
+
+
+def test_a_sink_gets_the_steps_after_a_rewind_again_but_only_once(tmp_path):
+    sink, rewound = Flaky(), Rewound(step=4, first_group=70, superseded=30)
+    sink.faults = []
+
+    feed_steps(sink, tmp_path / "cursor", [4, 5, 6])
+    feed_steps(sink, tmp_path / "cursor", [4, rewound, 5])
+    feed_steps(sink, tmp_path / "cursor", [4, rewound, 5, 6])
+
+    assert sink.steps == [4, 5, 6, 5, 6]
 
 
 def test_a_failing_sink_gets_each_step_once_across_its_faults_and_restarts(tmp_path):

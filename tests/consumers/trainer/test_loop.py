@@ -11,6 +11,7 @@ from consumers.trainer.client.divergence import Diverged
 from consumers.trainer.state.checkpoint import save_checkpoint
 from consumers.trainer.state.export import Exporter
 from consumers.trainer.state.optimizer import Optimizer
+from schemas.config.steering import with_values
 from schemas.config.trainer import CheckpointConfig
 from schemas.errors import DamageError, ModelError
 from schemas.runtime.run_dir import RunDir
@@ -93,6 +94,27 @@ def test_a_restarted_trainer_publishes_and_reports_what_the_first_one_did(tmp_pa
     assert list(first.weights) == [0, 1, 2, 3, 4]
     assert_identical(second.weights, {step: first.weights[step] for step in (2, 3, 4)})
     assert second.metrics == {step: first.metrics[step] for step in (3, 4)}
+
+
+def test_settings_that_change_at_a_step_train_as_a_config_that_has_them(tmp_path):
+    config = run_config()
+    changed = with_values(
+        config, {"trainer.lr": 0.02, "trainer.loss.entropy_bonus": 0.5, "trainer.loss.clip_low": 0.01}
+    )
+    steered = RecordingSession(tmp_path / "steered")
+    configured = RecordingSession(tmp_path / "configured", 2, tmp_path / "steered" / "checkpoint-2")
+
+    def steps(_):
+        for number in range(1, 5):
+            steered.step_config = changed if number > 2 else config
+            yield numbered_step(number)
+
+    steered.steps = steps
+    train(config, steered)
+    train(changed, configured)
+
+    assert configured.metrics == {step: steered.metrics[step] for step in (3, 4)}
+    assert_identical(configured.weights[4], steered.weights[4])
 
 
 def test_a_pretrained_model_is_not_exported_before_it_has_changed(tmp_path):

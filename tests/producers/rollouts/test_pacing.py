@@ -1,7 +1,7 @@
 import pytest
 
 from bus.ledger import Ledger
-from producers.rollouts.pacing import groups_to_open
+from producers.rollouts.pacing import follow_weights, groups_to_open
 from schemas.config.loading import load_config
 from schemas.config.run import demo_config_path
 from schemas.events import (
@@ -12,9 +12,12 @@ from schemas.events import (
     GroupsOpened,
     PauseSet,
     RankPlan,
+    SettingChange,
+    SettingsChanged,
     StepCommitted,
     Totals,
 )
+from schemas.events.steering import SettingsRequest
 from tests.producers.rollouts.scripted_engine import label
 
 
@@ -97,3 +100,28 @@ def test_a_dead_workers_group_that_a_step_waits_for_is_issued_again_even_without
 def test_a_run_resumed_with_a_smaller_step_or_lag_goes_on():
     assert to_open([trained(10), serving(10)], "packer.groups_per_step=2") == [40, 41, 42, 43]
     assert to_open([serving(0), opened("dead", 8)], "packer.max_policy_lag=0") == [0, 1, 2, 3]
+
+
+def test_no_group_is_opened_while_a_request_for_other_settings_is_open():
+    request = SettingsRequest(id="a", values={"trainer.lr": 0.5})
+
+    assert to_open([serving(0), SettingsChanged(changes=[], request=request)]) == []
+    assert to_open([serving(0), SettingsChanged(changes=[])]) == list(range(8))
+
+
+def test_a_drop_does_not_take_back_new_weights_and_a_rewind_does():
+    config = load_config(demo_config_path(), ["packer.groups_per_step=4", "env.other.type=reverse_digits"])
+    settings = SettingsChanged(changes=[SettingChange(step=2, key="env.other.weight", value=3.0, configured=1.0)])
+
+    def after(*events):
+        ledger = Ledger()
+        for sequence, event in enumerate([settings, serving(0), *events], start=1):
+            ledger.apply(sequence, event.subject, event)
+        return follow_weights(ledger, config, 100)
+
+    assert after() == 1
+    order = after(opened("a", 4))
+    assert [(stage.first_group, stage.weights["other"]) for stage in order.stages] == [(0, 1), (4, 3)]
+    drops = [GroupDropped(group=group, env="other", task=0, reason="timeout", detail="") for group in (0, 1)]
+    assert after(opened("a", 4), order, opened("a", 4, 5), *drops) == 100
+    assert after(order).stages[-1].weights["other"] == 1

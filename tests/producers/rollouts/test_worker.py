@@ -22,12 +22,15 @@ from schemas.events import (
     ModelAnnounced,
     PauseSet,
     RankPlan,
+    SettingChange,
+    SettingsChanged,
     StepCommitted,
     Totals,
     WeightsPublished,
 )
 from schemas.runtime.live import Addresses, write_addresses
 from schemas.runtime.tasks import background
+from schemas.task_order import TaskOrder
 from tests.bus.histories import decision
 from tests.producers.rollouts.scripted_engine import LAYOUT, label
 from tests.waiting import eventually
@@ -94,6 +97,32 @@ async def test_workers_play_each_task_once_in_the_seeded_order_at_the_pace_of_th
     assert [group.task for group in groups] == [task.index for task in tasks]
     assert sorted(asked) == sorted([*map(int, task.task.prompt), 10] for task in tasks)
     assert [group.rollouts[0].reward for group in groups] == [(task.task.answer[0] == "1") / 3 for task in tasks]
+
+
+async def test_workers_change_the_mix_at_the_step_that_was_set_and_skip_no_task(run, worker):
+    change = SettingChange(step=3, key="env.other.weight", value=3.0, configured=1.0)
+    await run.log.publish(SettingsChanged(changes=[change]))
+    await serve(run, 3)
+    async with worker("env.other.type=reverse_digits") as service, worker("env.other.type=reverse_digits"):
+        await eventually(lambda: len(run.ledger.finished) == 16)
+
+    groups = [run.ledger.finished[group] for group in range(16)]
+    assert [sum(group.env == "other" for group in groups[first : first + 4]) for first in (0, 4, 8, 12)] == [2, 2, 3, 3]
+    mixture = load_mixture(service.config.env, {}, run.config.rollouts, run.config.seed)
+    unchanged = [task.index for task in map(mixture.assign, range(20)) if task.env_name == "other"]
+    assert [group.task for group in groups if group.env == "other"] == unchanged
+
+
+async def test_a_group_that_was_opened_just_before_the_order_changed_gets_its_new_task(run, worker, engine):
+    release = hold(engine)
+    async with worker("env.other.type=reverse_digits") as service:
+        await eventually(lambda: len(engine.requests) == 5)
+        order = TaskOrder.of(None, {"reverse": 1, "other": 1}).with_weights({"reverse": 1, "other": 99}, 0)
+        await service.reach(await run.log.publish(order))
+        release.set()
+        await eventually(lambda: len(run.ledger.finished) == 4)
+
+    assert {group.env for group in run.ledger.finished.values()} == {"other"}
 
 
 async def test_a_dead_workers_groups_are_issued_again(run, worker, engine):
