@@ -10,12 +10,14 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from consumers.engine_admin.client import AdminClient
 from consumers.engine_admin.transfer import Transfer
-from consumers.engine_admin.unit import Weights
+from consumers.engine_admin.unit import JoinedUnit, Weights
 from deploy.doctor.trial import transfer_problem
 from schemas.config.inference import InferenceConfig
 from schemas.errors import DamageError, RunError
 from schemas.runtime.checksums import hash_files, write_checksums
+from schemas.runtime.tasks import background
 from tests.consumers.engine_admin.fleets import labels, running
 from tests.consumers.engine_admin.mock_engine import MockEngine
 from tests.damaging import flip
@@ -79,7 +81,7 @@ async def start(tmp_path):
                 admin.result()
             return [engine.called() for engine in engines]
 
-        update.admin = admin
+        update.admin, update.fleet = admin, fleet
         await update(1)
         return engines, update
 
@@ -234,3 +236,19 @@ async def test_a_backend_that_this_vllm_lacks_is_reported_with_the_version_that_
 
     with pytest.raises(RunError, match=rf"{lacked}.*vLLM 0\.35"):
         await update(2)
+
+
+async def test_an_engine_that_joins_reads_the_directory_and_the_others_keep_their_broadcast(start):
+    _, update = await start("nccl")
+    await update(2)
+
+    async with (
+        MockEngine("joined-1-0").serve() as joiner,
+        AdminClient(joiner.address, "secret", 300) as client,
+        background(update.fleet.keep_joined(JoinedUnit([client], "keep"))),
+    ):
+        await eventually(lambda: labels(update.fleet) == ["2-0000abcd"] * 3)
+        assert await update(3) == [SENT, SENT]
+        await eventually(lambda: joiner.label == "3-0000abcd" and not joiner.paused)
+
+    assert joiner.called() == FROM_DISK * 2

@@ -16,6 +16,7 @@ from consumers.recorder.refill import plan_refill
 from consumers.recorder.trimming import Retention
 from schemas.errors import RecordingError
 from schemas.events import DamageFound, PauseSet, RunFinished
+from schemas.events.roster import JoinedEngine, RosterChanged
 from schemas.runtime.mode import ReplayPlan
 from tests.bus import histories as h
 
@@ -225,3 +226,12 @@ def test_a_replay_that_has_lost_a_step_stops_since_nobody_would_commit_it_again(
 
     with pytest.raises(RecordingError, match="replay into another --out"):
         refill(run_dir)
+
+
+def test_a_refill_trusts_no_address_of_an_engine_that_had_joined(run_dir, writer):
+    writer.append([Record(0, RosterChanged(engines=[JoinedEngine(name="joined-1-0", url="http://node:8100")]))])
+    assert Recording(run_dir).ledger().roster
+
+    ledger, _ = refill(run_dir)
+
+    assert (ledger.roster, ledger.paused) == (None, True)

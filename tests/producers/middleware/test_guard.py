@@ -24,7 +24,7 @@ from producers.middleware.guard import (
 from producers.middleware.health import LEASE_S
 from schemas.config.loading import load_config
 from schemas.config.run import demo_config_path
-from schemas.engine_health import LOAD_ADAPTER, OUT_OF_ROTATION, READ_AHEAD, ROTATION_HEADER
+from schemas.engine_health import ABOUT, LOAD_ADAPTER, OUT_OF_ROTATION, READ_AHEAD, ROTATION_HEADER, RUN_HEADER
 from schemas.errors import ConfigError
 from schemas.events import new_label
 from schemas.model.adapter_files import Adapter, Factors, write_adapter
@@ -457,3 +457,30 @@ async def test_reading_ahead_covers_the_weights_as_far_as_memory_allows_and_is_n
     monkeypatch.setattr(read_ahead, "_available_bytes", lambda: 6 * 4096)
     assert await bytes_read() == 3 * 4096
     assert [await engine.label(new_label(1)), await engine.admin(READ_AHEAD)] == [409, 400]
+
+
+async def test_the_engine_counts_the_requests_that_it_has_not_answered():
+    arrived, answer = asyncio.Event(), asyncio.Event()
+
+    async def app(scope, receive, send):
+        arrived.set()
+        await answer.wait()
+        await Response()(scope, receive, send)
+
+    async def in_flight():
+        return (await engine.http.get(ABOUT, headers=ADMIN)).json()["in_flight"]
+
+    engine = Guarded(app, gated=False)
+    request = asyncio.create_task(engine.generate())
+    await arrived.wait()
+    assert await in_flight() == 1
+    answer.set()
+    assert (await request, await in_flight()) == (200, 0)
+
+
+async def test_the_admin_of_a_copy_of_the_run_is_refused_though_it_has_the_credential():
+    engine = Guarded(Response(), started_with={"run": "ours"})
+
+    for run, status in ("ours", 200), ("the copy's", 401):
+        assert (await engine.http.post("/pause", headers=ADMIN | {RUN_HEADER: run})).status_code == status
+    assert (await engine.http.get(ABOUT)).status_code == 401
