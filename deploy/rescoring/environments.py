@@ -1,5 +1,6 @@
 """The environments that score: those of the present config, and the tasks that they had before a fork changed them."""
 
+import asyncio
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from typing import Any
 
@@ -26,6 +27,7 @@ class Environments:
         self.refused: dict[str, str] = {}
         """Why each of the others cannot be rescored."""
         self._earlier: dict[str, Environment | None] = {}
+        self._loading = asyncio.Lock()
         self._stack = AsyncExitStack()
         for name in request.envs:
             self._load_present(name)
@@ -61,10 +63,11 @@ class Environments:
         tasks = _task_settings(then.env[name])
         if (tasks, then.seed) == (_task_settings(stored.env[name]), stored.seed):
             return None
-        if (key := repr((name, tasks, then.seed))) not in self._earlier:
-            self._earlier[key] = env = self._load_earlier(name, tasks, then.seed)
-            if env is not None:
-                await self._enter(env)
+        async with self._loading:
+            if (key := repr((name, tasks, then.seed))) not in self._earlier:
+                self._earlier[key] = env = self._load_earlier(name, tasks, then.seed)
+                if env is not None:
+                    await self._enter(env)
         return self._earlier[key]
 
     def _load_present(self, name: str) -> None:

@@ -7,7 +7,7 @@ read by the worker's own code.
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from schemas.config.model import ModelConfig
 from schemas.config.rollouts import SamplingConfig, check_stop_strings
 from schemas.model.stop_strings import StopMatcher
 
-_ANY_DATE = "[the date]"
+_ANY_DATE = "[day of sampling]"
 """Stands for the day on which a rollout was sampled, which some chat templates write into the prompt."""
 _LONGEST_DATE = 64
 _AFTER_THE_DATE = 8
@@ -49,7 +49,10 @@ class ReplayTemplate(Template):
     """A template that leaves the date open, and can decode many replies at once."""
 
     def __init__(self, model: ModelConfig, sampling: SamplingConfig, reply_format: str) -> None:
-        super().__init__(model, {**sampling.chat_template_args, "strftime_now": lambda _: _ANY_DATE}, reply_format)
+        super().__init__(model, sampling.chat_template_args, reply_format)
+        self._tokenizer.chat_template = _without_date(self._tokenizer.chat_template)
+        if "chat_template" in self._args:
+            self._args["chat_template"] = _without_date(self._args["chat_template"])
         self._decoded: dict[tuple[int, ...], str] = {}
 
     @contextmanager
@@ -160,6 +163,15 @@ class _RecordedReplies:
         if len(turn.reply) < min(self._sampling.max_tokens, room):
             return "stop"
         return "stop" if self._template.special_tokens.get(turn.reply[-1]) in self._template.end_tokens else "length"
+
+
+def _without_date(source: Any) -> Any:
+    """Make a chat template, or each of a model's named ones, write `_ANY_DATE` where it asks for the time."""
+    if isinstance(source, dict):
+        return {name: _without_date(each) for name, each in source.items()}
+    if isinstance(source, str) and "strftime_now" in source:
+        return "{% macro strftime_now(format) %}" + _ANY_DATE + "{% endmacro %}\n" + source
+    return source
 
 
 def _difference(asked: str, recorded: str) -> str:

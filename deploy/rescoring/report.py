@@ -42,7 +42,7 @@ def build_report(history: History, request: Request, rescored: Rescored) -> Json
         "fork_command": _going_back_before(first_step, history, request, rescored) if first_step else None,
         "first_reward_step": findings.first_reward_step,
         "from_step": rescored.steps[0],
-        "to_step": min(rescored.steps[-1], history.recording.committed_step()),
+        "to_step": _last_step_read(history, rescored),
         "envs": {name: _counts(counts) for name, counts in sorted(findings.by_env.items())},
         "steps": [{"step": step, **_counts(counts)} for step, counts in findings.by_step.items()],
         "dropped": {reason: dict(verdicts) for reason, verdicts in findings.dropped.items()},
@@ -65,6 +65,12 @@ def _going_back_before(step: int, history: History, request: Request, rescored: 
 
 def groups_in_words(count: int) -> str:
     return f"{count:,} group" if count == 1 else f"{count:,} groups"
+
+
+def _last_step_read(history: History, rescored: Rescored) -> int:
+    if rescored.damage:
+        return max(rescored.findings.by_step, default=0)
+    return min(rescored.steps[-1], history.recording.committed_step())
 
 
 def _is_certain(rescored: Rescored) -> bool:
@@ -140,7 +146,7 @@ def _notes(history: History, request: Request, rescored: Rescored) -> Iterator[s
     for name, stretch in findings.earlier_tasks.items():
         yield f"env.{name} had other tasks in {_groups_of(stretch)}, which were scored with the tasks of their time."
     if rescored.damage:
-        yield f"The recording cannot be read past step {max(findings.by_step, default=0)}: {rescored.damage}."
+        yield f"The recording cannot be read past step {_last_step_read(history, rescored)}: {rescored.damage}."
     if (step := findings.first_reward_step) and first_step and step < first_step:
         yield f"Rewards change from step {step} on, but before step {first_step} that changes no trained advantage."
     if (step := findings.first_counted_step) and (first_step is None or step < first_step):

@@ -26,7 +26,7 @@ _DROPS_FOR_A_SCORE = {NO_SIGNAL, "reward_failed", "reward_timeout", "reward_inva
 _WINDOWS = 2
 """One window is read while the reward's processes work on another."""
 _WINDOW_ROLLOUTS = 1024
-_WINDOW_TOKENS = 400_000
+_WINDOW_TOKENS = 300_000
 _COLLECT_EVERY_S = 1
 
 Progress = Callable[[int, int], None]

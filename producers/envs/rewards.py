@@ -70,7 +70,9 @@ class Reward:
 
     def batch_calls(self) -> None:
         """From now on, send the calls that wait at the same time to the pool together, and print no tracebacks."""
-        self._batches = CallBatches(self._pool, partial(_call, self._name, quiet=True), self._limits.reward_processes)
+        if not self._batches:
+            call = partial(_call, self._name, quiet=True)
+            self._batches = CallBatches(self._pool, call, self._limits.reward_processes)
 
     async def score(self, reply: Reply, task: Task) -> Score:
         """Return the reward of a reply. Raises `DropGroup` if the function fails or takes too long."""
