@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from ipaddress import ip_address
@@ -75,13 +76,14 @@ def require_reachable(run: LiveRun) -> None:
         )
 
 
-def leave_on_signals(membership: Membership) -> None:
+def leave_on_signals(membership: Membership, on_leaving: Callable[[], None] = lambda: None) -> None:
     """Have a signal drain the engines. Only a second Ctrl-C hurries that, since a scheduler may repeat its SIGTERM."""
 
     def on_signal(number: signal.Signals) -> None:
         if not membership.is_leaving:
             say("draining" + ("; Ctrl-C again stops at once" if number is signal.SIGINT else ""))
             membership.leave()
+            on_leaving()
         elif number is signal.SIGINT:
             membership.leave(at_once=True)
 
@@ -118,7 +120,7 @@ async def _serve(
         config, own, placement, node, leftovers=[own.processes], say=say, on_change=on_change, shields=in_a_job
     ) as supervisor:
         membership = Membership(run, units, on_left=supervisor.retire)
-        leave_on_signals(membership)
+        leave_on_signals(membership, supervisor.wind_down)
 
         async def stay() -> None:
             await membership.run()
