@@ -21,7 +21,6 @@ from deploy.startup.prepare import LauncherLock
 from deploy.startup.replay import write_replay
 from deploy.startup.resume import release_bus
 from deploy.startup.snapshots import with_snapshots
-from deploy.supervision.machine import this_node
 from schemas.config.run import RunConfig
 from schemas.errors import RunError
 from schemas.events import CheckpointSaved
@@ -38,7 +37,9 @@ class Replay:
     mode: RunMode
 
 
-def next_replay(config: RunConfig, run_dir: RunDir, mode: RunMode, lock: LauncherLock) -> Replay | None:
+def next_replay(
+    config: RunConfig, run_dir: RunDir, mode: RunMode, lock: LauncherLock, *, on_gpus: bool
+) -> Replay | None:
     """Take over what a replay has trained, and prepare the next. Return None if the run needs none."""
     if not mode.generates:
         return None
@@ -47,8 +48,10 @@ def next_replay(config: RunConfig, run_dir: RunDir, mode: RunMode, lock: Launche
         replays = plan_replays(recording, steps, with_snapshots(config, run_dir, mode))
         replay = _prepare(run_dir, replays[0])
         if not _has_trained(replay):
-            for line in cost_lines(recording, replays, on_gpus=bool(this_node().gpus)):
+            for line in cost_lines(recording, replays, on_gpus=on_gpus):
                 say(line)
+            if (saved := Recording(replay.run_dir).checkpoint_step()) >= steps[0]:
+                say(f"an earlier launch has done that through step {saved}")
             return replay
         _take_over(replay, recording)
     if lock.is_held:

@@ -53,7 +53,7 @@ def _catch_up(
     config: RunConfig, run_dir: RunDir, mode: RunMode, lock: LauncherLock, node: Node
 ) -> signal.Signals | None:
     """Train a fork up to the step where it begins. Return the signal that stopped that, if one did."""
-    while replay := next_replay(config, run_dir, mode, lock):
+    while replay := next_replay(config, run_dir, mode, lock, on_gpus=bool(node.gpus)):
         with LauncherLock(replay.run_dir) as replay_lock, PortClaims() as ports:
             if replay_lock.is_held:
                 wait_for_earlier_processes(replay.run_dir, node=node.name)

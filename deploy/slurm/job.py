@@ -56,7 +56,7 @@ def _catch_up(
     nodes = list(allocation.addresses.items())
     addresses = dict(nodes[inference_nodes : inference_nodes + trainer_nodes] or nodes[:1])
     with LauncherLock(run_dir) as lock:
-        while replay := next_replay(config, run_dir, mode, lock):
+        while replay := next_replay(config, run_dir, mode, lock, on_gpus=config.slurm.gpus_per_node > 0):
             clear_stale_locks(replay.run_dir, own_job=allocation.job_id)
             trainers = _allocation(replay.config, replay.run_dir, replay.mode, addresses)
             if outcome := run_head(replay.config, replay.run_dir, replay.mode, trainers, signals):
