@@ -195,7 +195,7 @@ def test_of_two_engines_that_join_one_drains_and_one_is_killed_and_no_group_is_l
         try:
             for name in "joined-1-0", "joined-1-1":
                 run.wait_until(lambda name=name: len(steps_sampled_by(run, name)) >= 4, f"{name} to serve")
-            assert "joined-1-1" in rollbus("status", run.out)
+            run.wait_until(lambda: "joined-1-1" in rollbus("status", run.out), "the status to list it")
             entries = read_processes(RunDir(run.out / "joined" / "1"))
             engines = {entry.name: psutil.Process(entry.pid) for entry in entries}
 
