@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from bus.connection import Connection
 from bus.log import Log
 from bus.payloads import PayloadFiles
+from bus.recording.catch_up import require_caught_up
 from bus.recording.reader import Recording
 from bus.recording.writer import RecordingWriter
 from bus.streams import Streams, create_streams, find_streams
@@ -47,6 +48,7 @@ async def _refill(
     log = Log(streams)
     sequence = await log.fill(_observed(refill.events(), observe))
     writer = RecordingWriter(recording).begin_segment(streams.epoch, sequence, refill.abandoned)
+    require_caught_up(recording)  # Only now, so that the next launcher knows of a checkpoint that was given up.
     await _publish_if_new(log, config)
     for damage in refill.damage:
         logger.warning("%s", damage.problem)

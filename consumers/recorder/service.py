@@ -58,7 +58,8 @@ async def record(config: RunConfig, run_dir: RunDir, name: str | None) -> None:
                 connection, run_dir, configured, state.note_refilled, must_refill=must_refill
             )
             service = Service(state.ledger, streams, run_dir, resolve_mode(run_dir, config.max_steps), heartbeat)
-            retention = Retention(writer.recording, config.recording.keep_steps, config.checkpoint.keep)
+            checkpoint = config.checkpoint
+            retention = Retention(writer.recording, config.recording.keep_steps, checkpoint.keep, checkpoint.keep_every)
             await _Recorder(service, writer, retention, state).run()
             if service.run_finished():
                 logger.info("the run finished at step %d", service.ledger.finished_step)

@@ -50,8 +50,10 @@ def fork_settings(cut: Cut, overrides: Sequence[str]) -> ForkSettings:
     _leave_the_dashboard(table)
     steered = _steered(cut)
     inherited = config_at(parse_config(tomli_w.dumps(table), _IN_THE_WORKING_DIRECTORY), steered, cut.step)
-    config = parse_config(dump_config(inherited), _IN_THE_WORKING_DIRECTORY, overrides)
     today = config_at(present, cut.parent.control().settings, max(cut.parent.committed_step(), cut.step))
+    if inherited.trainer.lr_decay == "constant" or inherited.max_steps <= cut.step:  # No schedule depends on it.
+        inherited = inherited.model_copy(update={"max_steps": max(inherited.max_steps, today.max_steps)})
+    config = parse_config(dump_config(inherited), _IN_THE_WORKING_DIRECTORY, overrides)
     decided = {each.key for each in all_differences(inherited, config)}
     return ForkSettings(
         recorded=recorded,

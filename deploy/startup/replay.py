@@ -1,7 +1,7 @@
 """Making the directory of a replay, whose recording holds some of another run's steps to train on again."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 
@@ -22,7 +22,16 @@ from schemas.config.packer import PackerConfig
 from schemas.config.run import RunConfig
 from schemas.config.steering import steered_max_steps
 from schemas.errors import ConfigError, RunError
-from schemas.events import AcceptedGroup, CheckpointSaved, Drop, Event, GroupFinished, SettingsChanged, released
+from schemas.events import (
+    AcceptedGroup,
+    CheckpointSaved,
+    Drop,
+    Event,
+    GroupFinished,
+    SettingsChanged,
+    StepCommitted,
+    released,
+)
 from schemas.runtime.files import link_or_copy, move_into_place, sync
 from schemas.runtime.mode import ReplayPlan
 from schemas.runtime.run_dir import RunDir
@@ -72,15 +81,28 @@ def _reachable(history: History, starts: list[int], last: int) -> list[int]:
     return starts
 
 
-def prepare_replay(history: History, config: RunConfig, steps: range, out: Path, *, portable: bool) -> RunDir:
-    """Write the replay's directory `out`. Unless `portable`, its large files are hard links to the original's."""
+def prepare_replay(
+    history: History, config: RunConfig, steps: range, out: Path, *, portable: bool, overrides: Sequence[str] = ()
+) -> RunDir:
+    """Write the replay's directory `out`. Unless `portable`, its large files are hard links to the original's.
+
+    `overrides` are those that made `config`. What `rollbus set` did to their keys is left out.
+    """
     _refuse_settled(history.config, config)
     rescored = config.packer.advantage != history.config.packer.advantage
-    return write_replay(history, config, steps, out, portable=portable, rescored=rescored)
+    unsteered = {each.partition("=")[0].strip() for each in overrides} - {"max_steps"}
+    return write_replay(history, config, steps, out, portable=portable, rescored=rescored, unsteered=unsteered)
 
 
 def write_replay(
-    history: History, config: RunConfig, steps: range, out: Path, *, portable: bool, rescored: bool
+    history: History,
+    config: RunConfig,
+    steps: range,
+    out: Path,
+    *,
+    portable: bool,
+    rescored: bool,
+    unsteered: Collection[str] = (),
 ) -> RunDir:
     """`prepare_replay` without its check of `config`. If `rescored`, the advantages are computed again."""
     if out.exists() and any(out.iterdir()):
@@ -105,7 +127,7 @@ def write_replay(
         rescoring = config.packer if rescored else None
         events = chain([history.model, start], _events(history, rescoring, steps, draft, portable=portable))
         writer = RecordingWriter(Recording(draft)).begin_segment("", 0)
-        writer.append(Record(0, event) for event in events if event)
+        writer.append(Record(0, _without_changes(event, unsteered)) for event in events if event)
         sync(*draft.payloads.rglob("*"))
         writer.sync()
         move_into_place(draft.path, out)
@@ -151,6 +173,14 @@ def _events(
                 raise RunError(f"the payload {history.files.path(group.payload)} of step {step} is damaged")
             yield replace(group, payload=history.files.bring(group.payload, files, portable=portable))
         yield replace(manifest, drops=[], taken=_advantages(groups, rescoring) if rescoring else manifest.taken)
+
+
+def _without_changes(event: Event, keys: Collection[str]) -> Event:
+    """Take the changes of `keys`, and of the keys in those sections, off a manifest."""
+    if not isinstance(event, StepCommitted):
+        return event
+    prefixes = tuple(f"{key}." for key in keys)
+    return replace(event, settings=[each for each in event.settings if not f"{each.key}.".startswith(prefixes)])
 
 
 def _advantages(groups: list[GroupFinished], packer: PackerConfig) -> list[AcceptedGroup]:

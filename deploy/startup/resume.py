@@ -21,11 +21,13 @@ from schemas.events import RunConfigured, label_step
 from schemas.runtime.files import write_durably
 from schemas.runtime.run_dir import RunDir
 
+_FIXED_IN_A_FORK = "model.name", "inference.return_routed_experts"
+
 
 class ResumeRefused(RunError):
     def __init__(self, run_dir: RunDir, changes: list[Change]) -> None:
         listed = "; and another ".join(map(str, changes))
-        can_fork = all(change.kind is Kind.RECORDING and change.key != "model.name" for change in changes)
+        can_fork = all(change.kind is Kind.RECORDING and change.key not in _FIXED_IN_A_FORK for change in changes)
         fork = "; `rollbus fork` goes on from any step with such a change" if can_fork else ""
         super().__init__(
             f"cannot resume {run_dir.path} with another {listed}. Change it back, or choose another --out{fork}"

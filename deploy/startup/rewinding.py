@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bus.payloads import PayloadFiles
+from bus.recording.catch_up import steps_to_catch_up
 from bus.recording.reader import Recording
 from bus.recording.rewind import Rewind, plan_rewind, write_rewind
 from bus.recording.segments import Damaged
@@ -82,7 +83,8 @@ def plan_changed_resume(run_dir: RunDir, config: RunConfig, configured: RunConfi
     It writes nothing, and must be called before `config.toml` is replaced.
     """
     recording = Recording(run_dir)
-    if not recording.segments.last():
+    # A fork that is only being queued may have yet to catch up. Its job compares the configs after that.
+    if not recording.segments.last() or steps_to_catch_up(recording):
         return None
     recorded = _last_configured(recording)
     try:

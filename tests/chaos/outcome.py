@@ -32,7 +32,7 @@ def assert_survived(target, steps):
 
 def assert_same_as_replay(target, replay, steps):
     assert replay.wait() == 0, replay.output
-    for name in "step", "loss", "grad_norm":
+    for name in "step", "loss", "grad_norm", "lr":
         assert [line[name] for line in replay.metrics] == [line[name] for line in target.launch.metrics]
     ours, replayed = (_final_weights(out, steps) for out in (target.out, replay.out))
     assert ours

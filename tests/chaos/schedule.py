@@ -4,7 +4,7 @@ import time
 from functools import partial
 from itertools import chain, count
 
-from tests.chaos import flips, full_disk, network, power_cut, processes, sigterm
+from tests.chaos import flips, full_disk, network, power_cut, processes, sigterm, steering
 from tests.chaos.target import NO_END
 
 INJECTORS = {
@@ -67,9 +67,10 @@ class Schedule:
 
     def light(self, kinds):
         """Strike in quick succession, so that the later faults hit a run that is recovering."""
-        for kind in kinds:
-            self.strike(kind, *([next(self._victims[kind])] if kind in self._victims else []))
-            time.sleep(self._rng.uniform(0, 0.3))
+        with steering.changing_settings(self._target, self._rng):
+            for kind in kinds:
+                self.strike(kind, *([next(self._victims[kind])] if kind in self._victims else []))
+                time.sleep(self._rng.uniform(0, 0.3))
 
     def draw_light(self, number):
         return self._rng.choices(list(LIGHT), list(LIGHT.values()), k=number)

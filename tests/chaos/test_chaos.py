@@ -129,3 +129,4 @@ def test_a_run_survives_many_faults_of_every_kind(seed, tmp_path, notes, write_m
     record_property("faults", dict(journal.counts))
     record_property("outcome", f"{journal.counts.total()} faults, reward {before:.2f} to {after:.2f}, {books}")
     assert after > before + 0.05
+    assert len({line["lr"] for line in target.launch.metrics}) > 1

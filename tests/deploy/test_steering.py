@@ -10,12 +10,14 @@ import pytest
 from click.testing import CliRunner
 
 from bus.ledger import Ledger
+from bus.recording.history import History
 from bus.recording.reader import Recording
 from bus.service import join
 from consumers.packer.service import pack
 from consumers.recorder.service import record
 from deploy.control.steerable import checked_values
 from deploy.control.steering import SteeringTimeout, set_settings
+from deploy.startup.replay import prepare_replay
 from schemas.config.loading import dump_config, load_config
 from schemas.config.run import demo_config_path
 from schemas.errors import ConfigError
@@ -184,3 +186,13 @@ def test_a_run_that_was_set_killed_and_resumed_replays_to_the_same_losses(launch
     assert list(RunDir(run.out).saved_checkpoints()) == [4, 8, 12, 14]
     assert sorted(path.name[-2:] for path in (run.out / "evaluations").iterdir()) == ["00", "06", "12", "14"]
     assert not RunDir(run.out).launched_config.exists()
+
+    history = History(RunDir(run.out))
+    asked = ["trainer.lr=0.002", "trainer.loss.entropy_bonus=0"]  # What the config always had.
+    unsteered = prepare_replay(
+        history, history.config, range(1, 15), tmp_path / "as if", portable=False, overrides=asked
+    )
+    left_out = {each.key for each in history.step(14).settings} - {
+        each.key for each in History(unsteered).step(14).settings
+    }
+    assert left_out == {"trainer.lr", "trainer.loss.entropy_bonus"}
