@@ -10,6 +10,7 @@ from pathlib import Path
 from bus.recording.history import History
 from bus.recording.reader import Warn
 from deploy.inspection.fates import Fate, fates
+from deploy.inspection.long_reads import rare_collections
 from deploy.inspection.views import Json, engines_of
 from schemas.errors import RunError
 from schemas.events import EnginesReported, GroupFinished, Rollout
@@ -82,8 +83,9 @@ def engine_view(history: History, name: str, directory: Path, warn: Warn) -> Jso
     `others` covers only the steps in which the engine has groups, since rewards rise as a run goes on.
     """
     survey = _Survey(name, history.recording.committed_step() + 1)
-    for fate in fates(history):
-        survey.add(fate)
+    with rare_collections():
+        for fate in fates(history):
+            survey.add(fate)
     if name not in survey.names:
         _require_known(history, name, survey.names, warn)
     if survey.last_unnamed_step:

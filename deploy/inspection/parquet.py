@@ -1,6 +1,5 @@
 """Writing a run's rollouts as a Parquet file, in bounded memory."""
 
-import gc
 import os
 import re
 import secrets
@@ -20,6 +19,7 @@ from bus.recording.history import History
 from bus.recording.reader import Warn
 from deploy.inspection.evaluations import find_summaries
 from deploy.inspection.fates import Fate, fates, fates_in
+from deploy.inspection.long_reads import rare_collections
 from deploy.inspection.rows import SEPARATOR, GroupRows, RolloutRow, RowMaker
 from schemas.errors import RunError
 from schemas.events import GroupDropped
@@ -85,7 +85,7 @@ def export_parquet(
         summaries = [each for each in read_summaries(run_dir) if step in (None, each.step) and not only_given_up]
     maker = RowMaker(run_dir, warn)
     rows = chain(maker.of_groups(history, groups) if history else [], *map(maker.of_evaluation, summaries))
-    with _new_file(out) as draft, _rare_collections():
+    with _new_file(out) as draft, rare_collections():
         count = _write(draft, (_table(batch, maker.tokenizer) for batch in _batches(rows)))
     maker.warn_of_gaps()
     return count
@@ -167,17 +167,6 @@ def _write(path: Path, tables: Iterable[pa.Table]) -> int:
         if waiting:
             writer.write_table(pa.concat_tables(waiting))
     return count
-
-
-@contextmanager
-def _rare_collections() -> Iterator[None]:
-    """Rows are many small lists and hold no cycles, so the garbage collector would take half of the time for nothing."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(1_000_000)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 @contextmanager

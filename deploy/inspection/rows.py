@@ -90,18 +90,18 @@ class RowMaker:
             for result in read_results(self._run_dir, summary.step):
                 yield self.of_result(summary, result)
         except (RunError, RecordingError) as error:
-            self._note("evaluations lack some or all of their rows", error)
+            self._note("evaluations that lack some or all of their rows", error)
 
     def warn_of_gaps(self) -> None:
         for gap, count in self._unreadable.items():
-            self._warn(f"{count:,} {gap}; the first because {self._first_problem[gap]}")
+            self._warn(f"{gap}: {count:,}; the first because {self._first_problem[gap]}")
 
     def _finished(self, history: History, fate: Fate, group: GroupFinished) -> GroupRows:
         try:
             tokens = _read_tokens(history, group)
         except PayloadError as error:
             tokens = None
-            self._note("groups have no text", error)
+            self._note("groups without text", error)
         rows, start = [], 0
         for index, rollout in enumerate(group.rollouts):
             row = _measured(index, rollout.samples, tokens, start)
@@ -120,7 +120,7 @@ class RowMaker:
             kept = read_dropped(history.files, drop) if drop.payload else DroppedGroup()
         except PayloadError as error:
             kept = DroppedGroup()
-            self._note("groups have no text", error)
+            self._note("groups without text", error)
         rows = [_unfinished(index, each) for index, each in enumerate(kept.transcripts)] or [RolloutRow()]
         for row in rows:
             row.engines = drop.engines
@@ -134,7 +134,7 @@ class RowMaker:
             stored = read_rollouts(self._run_dir, summary.step, result)
         except (RunError, RecordingError) as error:
             stored = []
-            self._note("evaluated tasks have no text and no lengths", error)
+            self._note("evaluated tasks without text or lengths", error)
         rows = []
         for index, reward in enumerate(result.rewards):
             row = RolloutRow(rollout=index)

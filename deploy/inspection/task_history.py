@@ -8,6 +8,7 @@ from bus.recording.evaluations import TaskResult, read_results, read_rollouts, r
 from bus.recording.history import History
 from bus.recording.reader import Warn
 from deploy.inspection.fates import Fate, fates
+from deploy.inspection.long_reads import rare_collections
 from deploy.inspection.rows import RowMaker
 from deploy.inspection.task_lookup import TaskText
 from deploy.inspection.task_periods import find_periods
@@ -21,15 +22,15 @@ _CHARACTERS_SHOWN = 300
 
 def task_view(history: History, env: str | None, task: int, warn: Warn) -> Json:
     """Follow a task through the whole recording. `attempts` is in the order of steps, and the pending come last."""
-    env, held_out = _choose_env(history, env)
-    maker = RowMaker(history.run_dir, warn)
-    groups = [fate for fate in fates(history) if fate.result.task == task and fate.result.env == env]
-    evaluations = [] if groups and held_out else list(_evaluations(history, env, task, warn))
+    env, is_evaluated_apart = _choose_env(history, env)
+    groups, last_sampled = _groups(history, env, task)
+    evaluations = [] if groups and is_evaluated_apart else list(_evaluations(history, env, task, warn))
     if not groups and not evaluations:
         raise RunError(f"the run has neither sampled nor evaluated task {task} of {env}")
-    attempts = [*map(_group_view, groups), *(_evaluation_view(history, *each) for each in evaluations)]
+    attempts = [*groups, *(_evaluation_view(history, *each) for each in evaluations)]
     attempts.sort(key=lambda each: (each["step"] is None, each["step"]))
-    latest = list(maker.of_groups(history, [fate for fate in groups if not fate.skipped][-1:]))
+    maker = RowMaker(history.run_dir, warn)
+    latest = list(maker.of_groups(history, [last_sampled] if last_sampled else []))
     latest = latest or [maker.of_result(*each) for each in evaluations[-1:]]
     text = TaskText(latest[0].prompt, latest[0].answer, latest[0].fields) if latest else TaskText()
     forks = [period.fork for period in find_periods(history.recording) if period.fork]
@@ -66,6 +67,17 @@ def _choose_env(history: History, env: str | None) -> tuple[str, bool]:
         raise RunError(f"the run has no environment {env}; it has {names}")
     env = env or training[0]
     return env, env in separate
+
+
+def _groups(history: History, env: str, task: int) -> tuple[list[Json], Fate | None]:
+    """Describe the task's groups, and return the last that was sampled too."""
+    views, last_sampled = [], None
+    with rare_collections():
+        for fate in fates(history):
+            if fate.result.task == task and fate.result.env == env:
+                views.append(_group_view(fate))
+                last_sampled = last_sampled if fate.skipped else fate
+    return views, last_sampled
 
 
 def _evaluations(history: History, env: str, task: int, warn: Warn) -> Iterator[tuple[Evaluated, TaskResult]]:

@@ -179,5 +179,6 @@ def describe_entry(entry: Json) -> str:
             return f"{entry['engine']} leaves" + (f": {entry['reason']}" if entry["reason"] else "")
         case "fork" | "rewind":
             cause = f"forked from {entry['parent']['path']} at" if entry["parent"] else "went back to"
-            return f"{cause} step {entry['step']}, which superseded {entry['superseded']:,} groups"
+            groups = "1 group" if entry["superseded"] == 1 else f"{entry['superseded']:,} groups"
+            return f"{cause} step {entry['step']}, which superseded {groups}"
     return f"{entry['kind']} at step {entry['step']}"

@@ -134,7 +134,7 @@ def test_the_timeline_says_what_each_cumulative_event_changed(tmp_path):
         "two joins, at http://two",
         "one drains",
         "one leaves: it has drained",
-        "forked from /runs/<a> at step 0, which superseded 1 groups",
+        "forked from /runs/<a> at step 0, which superseded 1 group",
         "  seed: 0 -> \\x1b1",
     ]
     assert inspect(run)["timeline"][-1]["parent"] == {"run_id": "id", "path": "/runs/<a>"}

@@ -151,8 +151,8 @@ def test_lost_or_damaged_payloads_cost_only_the_text(run, export):
     for row, before, lost in zip(rows, whole, is_lost, strict=False):
         assert row == (before | {"text": None, "completion": None} if lost else before)
     assert pick(rows[-4:-2], "reward", "prompt", "text") == [(1.0, "55", None), (0.0, "66", None)]
-    assert "2 groups have no text" in warnings
-    assert "2 evaluated tasks have no text" in warnings
+    assert "groups without text: 2;" in warnings
+    assert "evaluated tasks without text or lengths: 2;" in warnings
 
 
 def test_odd_values_and_a_malformed_group_still_give_a_valid_file(tmp_path, export):
@@ -173,7 +173,7 @@ def test_odd_values_and_a_malformed_group_still_give_a_valid_file(tmp_path, expo
     assert (extra_info["score"], len(extra_info["long"])) == (None, 9_000_000)
     assert json.loads(malformed["prompt"]) == [{"role": "user", "content": "11"}]
     assert (json.loads(malformed["fields"])["x"], malformed["text"]) == ([None], None)
-    assert "1 groups have no text" in warnings
+    assert "groups without text: 1;" in warnings
 
 
 def test_small_batches_and_row_groups_give_the_same_rows(run, export, tmp_path, monkeypatch):
