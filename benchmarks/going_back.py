@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from benchmarks.history.building import Shape, build
-from benchmarks.history.measuring import command
+from benchmarks.history.measuring import command, command_with_children
 from schemas.runtime.run_dir import RunDir
 
 _MOST_MB = 500
@@ -48,7 +48,7 @@ def main(steps: int, groups: int, only: tuple[str, ...]) -> None:
             if only and arguments[0] not in only:
                 continue
             began = time.monotonic()
-            cost = command(*arguments)
+            cost = command_with_children(*arguments)
             click.echo(f"{name:<24}{time.monotonic() - began:>8.1f} s{cost.cpu_s:>8.1f} s{cost.peak_mb:>6.0f} MB")
             shutil.rmtree(root / "fork", ignore_errors=True)
             if cost.peak_mb >= _MOST_MB:

@@ -6,7 +6,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from schemas.runtime.ports import PortClaims
 from schemas.runtime.run_dir import RunDir
 
 _POLL_S = 0.05
+_SAMPLE_S = 0.5
 _LAUNCHER = """
 import sys
 from deploy.startup.prepare import LauncherLock, prepare_run
@@ -52,6 +54,21 @@ class Cost(NamedTuple):
 def command(*arguments: object) -> Cost:
     """Run `rollbus` with these arguments."""
     return _python('runpy.run_module("deploy", run_name="__main__")', *arguments)
+
+
+def command_with_children(*arguments: object) -> Cost:
+    """`command`, with its child processes added in. Their memory is sampled, and a page that they share counts in each."""
+    most_bytes = 0
+    children_s: dict[int, float] = {}
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(command, *arguments)
+        while not wait([running], timeout=_SAMPLE_S).done:
+            children = [child for each in psutil.Process().children() for child in each.children(recursive=True)]
+            with suppress(psutil.NoSuchProcess):
+                most_bytes = max(most_bytes, sum(map(peak_bytes, children)))
+                children_s |= {child.pid: sum(child.cpu_times()[:2]) for child in children}
+    own = running.result()
+    return Cost(own.cpu_s + sum(children_s.values()), own.peak_mb + most_bytes / 1e6)
 
 
 def resume(run_dir: RunDir) -> Cost:

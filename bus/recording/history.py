@@ -1,6 +1,6 @@
 """A recording's surviving history, by group and by step. Each question reads only the records near its answer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -17,17 +17,14 @@ from schemas.config.run import RunConfig
 from schemas.errors import RunError
 from schemas.events import (
     Drop,
-    DropsCommitted,
     EnginesReported,
     EngineState,
     GroupDropped,
     GroupFinished,
-    GroupsOpened,
     ModelAnnounced,
     Sample,
     StepCommitted,
     StepTrained,
-    Totals,
 )
 from schemas.group_payload import decode_columns
 from schemas.runtime.run_dir import RunDir
@@ -126,24 +123,6 @@ class History:
         reports = [mark for mark in self._index.marks(EnginesReported.topic) if mark.position < end]
         return self.recording.event(reports[-1], EnginesReported).engines if reports else []
 
-    def totals(self) -> Totals:
-        """The totals after the last decision."""
-        totals = Totals()
-        for _, record in self.recording.history(self._end_of(max(self._manifests, default=0))):
-            if isinstance(record.event, StepCommitted | DropsCommitted):
-                totals = record.event.totals
-        return totals
-
-    def drops_of(self, step: int) -> list[Drop]:
-        """The drops that were committed while `step` was being filled."""
-        stop = self._manifests[step].position + 1 if step in self._manifests else None
-        events = (record.event for _, record in self.recording.history(self._end_of(step - 1), stop))
-        drops: list[Drop] = []
-        for event in events:
-            if isinstance(event, DropsCommitted) or (isinstance(event, StepCommitted) and event.step == step):
-                drops += event.drops
-        return drops
-
     def groups_of(self, step: int) -> list[GroupFinished]:
         """The groups that `step` trains on, in its manifest's order."""
         numbers = [taken.group for taken in self.step(step).taken]
@@ -153,11 +132,6 @@ class History:
     def trained_in(self, step: int) -> list[Outcome]:
         pairs = zip(self.groups_of(step), self.step(step).taken, strict=True)
         return [Outcome(group, step, taken.advantages) for group, taken in pairs]
-
-    def dropped_in(self, step: int) -> list[Outcome]:
-        drops = self.drops_of(step)
-        results = self.results_of([drop.group for drop in drops], step)
-        return [Outcome(results[drop.group], drop=drop) for drop in drops if drop.group in results]
 
     def results_of(self, groups: Sequence[int], step: int) -> dict[int, GroupFinished | GroupDropped]:
         """Find the results of those of `groups` that had one when `step` was committed."""
@@ -171,37 +145,6 @@ class History:
                 if len(results) == len(wanted):
                     break
         return results
-
-    def outcome(self, group: int) -> Outcome:
-        settled = (mark.position + 1 for mark in self._manifests.values() if mark.first_pending > group)
-        stop = min(settled, default=self._index.progress.end)
-        for outcome in self.outcomes(self._index.before_opening(group, latest=stop), stop):
-            if outcome.result.group == group:
-                return outcome
-        raise RunError(f"the recording has no result of group {group}")
-
-    def outcomes(self, start: int = BEGINNING, stop: int | None = None) -> Iterator[Outcome]:
-        """Yield each group that was opened from `start` on, as it is settled, and at last those that are not yet."""
-        running: set[int] = set()
-        results: dict[int, GroupFinished | GroupDropped] = {}
-        opened = 0
-        for _, record in self.recording.history(start, stop):
-            match event := record.event:
-                case GroupsOpened():
-                    running.update(group for group in event.groups if group >= opened)
-                    opened = max(opened, max(event.groups, default=-1) + 1)
-                case GroupFinished() | GroupDropped() if event.group in running:
-                    running.remove(event.group)
-                    results[event.group] = event
-                case StepCommitted() | DropsCommitted():
-                    for taken in event.taken if isinstance(event, StepCommitted) else []:
-                        if taken.group in results:
-                            yield Outcome(results.pop(taken.group), event.totals.step, taken.advantages)
-                    for drop in event.drops:
-                        running.discard(drop.group)
-                        if drop.group in results:
-                            yield Outcome(results.pop(drop.group), drop=drop)
-        yield from map(Outcome, results.values())
 
     def has_payload(self, group: GroupFinished) -> bool:
         return self.files.has(group.payload)

@@ -35,7 +35,7 @@ def check_shape(
     prompt = max(rollout.samples[0].sampled[0].start for rollout in group.rollouts)
     if prompt >= batching.capacity(config.max_tokens):
         return Drop(group.group, "too_long", f"a prompt of {prompt} tokens fills packer.max_tokens")
-    if config.drop_no_signal and (group.tie or not _has_signal(group)):
+    if config.drop_no_signal and (group.tie or not has_signal(group)):
         return Drop(group.group, NO_SIGNAL, group.tie or f"every reward is {group.rollouts[0].reward:g}")
     return None
 
@@ -88,7 +88,7 @@ def score(group: GroupFinished, advantage: Advantage) -> AcceptedGroup | Drop:
     return AcceptedGroup(group.group, advantages.tolist())
 
 
-def _has_signal(group: GroupFinished) -> bool:
+def has_signal(group: GroupFinished) -> bool:
     rewards_differ = len({rollout.reward for rollout in group.rollouts}) > 1
     return rewards_differ or any(len(set(returns.values())) > 1 for returns in returns_by_turn(group))
 

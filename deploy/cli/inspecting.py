@@ -81,8 +81,8 @@ def _step(history: "History", step: int) -> Shown:
 
 
 def _group(history: "History", group: int, rollout: int | None) -> Shown:
+    from bus.recording.fates import fate_of
     from deploy.inspection import dropped, text, views
-    from deploy.inspection.fates import fate_of
     from schemas.events import GroupDropped
 
     fate = fate_of(history, group)

@@ -86,7 +86,7 @@ def replay(directory: Path, out: Path, first: int | None, last: int | None, over
     config, _ = preflight(config, history.run_dir, RunMode("replay", last_step=steps[-1]))
     remark = ", from the earliest within reach" if not first and steps[0] > 1 else ""
     click.echo(f"replaying steps {steps[0]} to {steps[-1]}{remark}")
-    run_dir = prepare_replay(history, config, steps, out, portable=False)
+    run_dir = prepare_replay(history, config, steps, out, portable=False, overrides=overrides)
     sys.exit(launch(config, run_dir, resolve_mode(run_dir, config.max_steps)))
 
 

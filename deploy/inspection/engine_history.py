@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from bus.recording.fates import Fate, fates
 from bus.recording.history import History
 from bus.recording.reader import Warn
-from deploy.inspection.fates import Fate, fates
 from deploy.inspection.long_reads import rare_collections
 from deploy.inspection.views import Json, engines_of
 from schemas.errors import RunError

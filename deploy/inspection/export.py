@@ -3,9 +3,9 @@
 import json
 from collections.abc import Callable, Iterable, Iterator
 
+from bus.recording.fates import fates, fates_in
 from bus.recording.history import History, Outcome
 from deploy.inspection.dropped import dropped_view
-from deploy.inspection.fates import fates, fates_in
 from deploy.inspection.views import Decode, find_decoder, rollout_views
 from schemas.events import GroupDropped, GroupFinished
 

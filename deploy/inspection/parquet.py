@@ -15,10 +15,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from bus.recording.evaluations import read_summaries
+from bus.recording.fates import Fate, fates, fates_in
 from bus.recording.history import History
 from bus.recording.reader import Warn
 from deploy.inspection.evaluations import find_summaries
-from deploy.inspection.fates import Fate, fates, fates_in
 from deploy.inspection.long_reads import rare_collections
 from deploy.inspection.rows import SEPARATOR, GroupRows, RolloutRow, RowMaker
 from schemas.errors import RunError

@@ -8,11 +8,11 @@ from pathlib import Path
 import jinja2
 import numpy as np
 
+from bus.recording.fates import last_totals
 from bus.recording.history import History, Outcome
 from bus.recording.segments import Damaged
 from deploy.console.evaluation import evaluation_table
 from deploy.inspection import charts
-from deploy.inspection.fates import last_totals
 from deploy.inspection.timeline import CHANGES, describe_entry, timeline
 from deploy.inspection.views import Decode, Json, find_decoder, rollout_views
 from schemas.events import GroupFinished, Totals

@@ -7,10 +7,10 @@ from typing import TypeVar
 from msgspec import Struct
 
 from bus.recording.evaluations import TaskResult, read_results, read_rollouts
+from bus.recording.fates import Fate
 from bus.recording.history import History
 from bus.recording.reader import Warn
 from deploy.inspection.dropped import read_dropped
-from deploy.inspection.fates import Fate
 from deploy.inspection.task_lookup import TaskLookup, TaskText
 from deploy.inspection.views import decoder_of, load_backend_tokenizer
 from schemas.columns import TOKENS, Columns, Ragged

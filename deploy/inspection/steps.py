@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import msgspec
 
+from bus.recording.fates import drops_since_rewind, rewinds_to
 from bus.recording.history import History
 from bus.recording.reader import Warn
-from deploy.inspection.fates import drops_since_rewind, rewinds_to
 from deploy.inspection.text import metric_pairs, on_engines
 from deploy.inspection.timeline import entry_lines, rewind_view
 from deploy.inspection.views import Json, engines_of, group_view

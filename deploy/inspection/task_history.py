@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bus.recording.evaluations import TaskResult, read_results, read_rollouts, read_summaries
+from bus.recording.fates import Fate, fates
 from bus.recording.history import History
 from bus.recording.reader import Warn
-from deploy.inspection.fates import Fate, fates
 from deploy.inspection.long_reads import rare_collections
 from deploy.inspection.rows import RowMaker
 from deploy.inspection.task_lookup import TaskText

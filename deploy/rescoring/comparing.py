@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from consumers.packer.advantages import Advantage, load_advantage
-from consumers.packer.checks import _has_signal, score
+from consumers.packer.checks import has_signal, score
 from consumers.packer.turn_credit import turn_advantages
 from deploy.rescoring.recorded_groups import RecordedGroup
 from deploy.rescoring.request import Request
@@ -50,7 +50,7 @@ class Comparer:
         pairs = zip(old.rollouts, shaped.rewards, strict=True)
         rollouts = [Rollout(reward, was.finish_reason, was.samples) for was, reward in pairs]
         new = replace(old, rollouts=rollouts, masked=shaped.masked, turn_returns=shaped.turn_returns, tie=shaped.tie)
-        if self._packer.drop_no_signal and (new.tie or not _has_signal(new)):
+        if self._packer.drop_no_signal and (new.tie or not has_signal(new)):
             # All that it taught is lost. If that was nothing, another group would still have taken its place.
             taught = [index for index, advantage in enumerate(group.advantages or ()) if advantage]
             return Comparison("no_signal", changed, taught)

@@ -1,20 +1,15 @@
-"""One pass over a recording, which gives each group's result with its step and the config that it was sampled under."""
+"""The groups of a range of steps, each with the config that it was sampled under."""
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 from bus.recording.config_history import ConfigHistory
-from bus.recording.reader import Recording
+from bus.recording.fates import fates_in_steps
+from bus.recording.history import History
 from schemas.config.run import RunConfig
-from schemas.events import (
-    SUPERSEDED,
-    DropsCommitted,
-    GroupDropped,
-    GroupFinished,
-    Rewound,
-    RunConfigured,
-    StepCommitted,
-)
+from schemas.events import GroupDropped, GroupFinished, RunConfigured
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,55 +24,17 @@ class RecordedGroup:
     drop_reason: str = ""
 
 
-def recorded_groups(recording: Recording, first: int, last: int) -> Iterator[RecordedGroup]:
-    """Yield the groups of the steps `first` to `last` in the order of their steps. Raises `Damaged`.
+def recorded_groups(history: History, first: int, last: int) -> Iterator[RecordedGroup]:
+    """Yield the groups of the steps `first` to `last` in the order of their steps, but for the superseded. Raises `Damaged`."""
+    recording = history.recording
+    configs, marks = ConfigHistory(recording), recording.index.marks(RunConfigured.topic)
 
-    Superseded groups are no part of the history. Only the results of pending groups are held in memory.
-    """
-    configs = ConfigHistory(recording)
-    has_no_config = not recording.index.marks(RunConfigured.topic) or _begins_without_config(recording)
-    config = configs.load(configs.source_of(1) if has_no_config else recording.run_dir.config)
-    superseded = _superseded_stretches(recording)
-    pending: dict[int, tuple[GroupFinished | GroupDropped, RunConfig]] = {}
-    for position, record in recording.since_step(first - 1):
-        match event := record.event:
-            case GroupFinished() | GroupDropped():
-                if not any(position in stretch for stretch in superseded):
-                    pending.setdefault(event.group, (event, config))
-            case StepCommitted() | DropsCommitted():
-                step = event.step if isinstance(event, StepCommitted) else event.totals.step + 1
-                if step > last:
-                    return
-                for drop in event.drops:
-                    if (found := pending.pop(drop.group, None)) and step >= first and drop.reason != SUPERSEDED:
-                        yield RecordedGroup(*found, step, drop_reason=drop.reason)
-                if isinstance(event, StepCommitted):
-                    for taken in event.taken:
-                        if (found := pending.pop(taken.group, None)) and step >= first:
-                            yield RecordedGroup(*found, step, taken.advantages)
-                    # A result that came twice may have come again after its group was settled.
-                    pending = {group: found for group, found in pending.items() if group >= event.totals.first_pending}
-            case RunConfigured():
-                config = configs.load(event)
-            case Rewound():
-                pending.clear()
-    if recording.committed_step() < last:  # A packer lists the workers' drops only now and then.
-        for result, then in pending.values():
-            if isinstance(result, GroupDropped):
-                yield RecordedGroup(result, then, last, drop_reason=result.reason)
+    @lru_cache(maxsize=4)
+    def config_after(count: int) -> RunConfig:
+        """The config once `count` have been recorded. Format 1 recorded none."""
+        return configs.load(recording.event(marks[count - 1], RunConfigured) if count else configs.source_of(1))
 
-
-def _begins_without_config(recording: Recording) -> bool:
-    """Whether the first steps are of format 1, which recorded no config."""
-    return recording.index.marks(RunConfigured.topic, StepCommitted.topic)[0].topic != RunConfigured.topic
-
-
-def _superseded_stretches(recording: Recording) -> list[range]:
-    """The positions between each rewind and the manifest before it. Any number of results may be there."""
-    stretches, manifest = [], 0
-    for mark in recording.index.marks(StepCommitted.topic, Rewound.topic):
-        if mark.topic == Rewound.topic:
-            stretches.append(range(manifest, mark.position))
-        else:
-            manifest = mark.position
-    return stretches
+    for fate in fates_in_steps(history, first, last):
+        if fate.step is not None and not fate.superseded:
+            config = config_after(bisect_right(marks, fate.position, key=lambda mark: mark.position))
+            yield RecordedGroup(fate.result, config, fate.step, fate.advantages, fate.drop.reason if fate.drop else "")

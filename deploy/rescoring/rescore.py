@@ -100,7 +100,7 @@ def _wanted_groups(
     history: History, steps: range, envs: set[str], findings: Findings, damage: list[str]
 ) -> Iterator[RecordedGroup]:
     try:
-        for group in recorded_groups(history.recording, steps[0], steps[-1]):
+        for group in recorded_groups(history, steps[0], steps[-1]):
             if group.drop_reason and group.drop_reason not in _DROPS_FOR_A_SCORE:
                 continue
             if group.result.env in envs:

@@ -16,7 +16,7 @@ from producers.chat.messages import Normal
 from producers.envs.api import DropGroup, Environment, Task
 from producers.envs.mixture import Assignment
 from producers.envs.scores import plain_score
-from producers.rollouts.groups import _score_group, _scored
+from producers.rollouts.groups import group_scores, with_reward
 from producers.rollouts.prompts import Prompt
 from producers.rollouts.shaping import ShapedGroup, shape
 from schemas.config.rollouts import SamplingConfig
@@ -164,8 +164,8 @@ class GroupScorer:
         is_whole = not was_dropped or len(chats) == then.rollouts.group_size
         if not chats or (not is_whole and hasattr(assignment.env, "score_group")):
             return Unscored("incomplete")
-        scores = await _score_group(assignment, results)
-        scored = [_scored(score, chat.trajectory) for score, chat in zip(scores, chats, strict=True)]
+        scores = await group_scores(assignment, results)
+        scored = [with_reward(score, chat.trajectory) for score, chat in zip(scores, chats, strict=True)]
         shaped = shape(scored, self._config.env[assignment.env_name], then.sampling.max_tokens)
         is_earlier = assignment.env is not self._envs.present[assignment.env_name]
         return Scored(shaped, assignment.task, [chat.last_text for chat in chats], is_whole, is_earlier)

@@ -16,8 +16,9 @@ from deploy.startup.differences import Difference, find_differences
 from deploy.startup.superseded_files import move_superseded_files
 from schemas.config.loading import dump_shareable_config, load_config, parse_config
 from schemas.config.run import RunConfig
+from schemas.config.steering import weights_of
 from schemas.errors import ConfigError
-from schemas.events import RunConfigured
+from schemas.events import Event, RunConfigured
 from schemas.runtime.run_dir import RunDir
 
 _DIFFERENCES_LISTED = 20
@@ -66,7 +67,7 @@ class ChangedResume:
         rewound = self.rewind.announce(self._listed(), changed_envs=changed_envs)
         for damage in self.refill.damage:
             say(f"warning: {damage.problem}")
-        then = [self.configured, *self.refill.damage]
+        then: list[Event] = [self.configured, *self.refill.damage]
         write_rewind(recording, self.rewind, rewound, then=then, also_abandoned=self.refill.abandoned)
         if folder := move_superseded_files(recording.run_dir, rewound):
             say(f"the superseded metrics, evaluations and kept models are in {folder}")
@@ -97,8 +98,8 @@ def plan_changed_resume(run_dir: RunDir, config: RunConfig, configured: RunConfi
         return None
     refill = plan_refill(recording, PayloadFiles(run_dir))
     # Unless the config changes them, the weights stay those that `rollbus set` may have given.
-    weights = _weights(config) if _weights(config) != _weights(before) else None
-    rewind = plan_rewind(recording, recording.checkpoint_step(), configured_weights=_weights(before), weights=weights)
+    weights = weights_of(config) if weights_of(config) != weights_of(before) else None
+    rewind = plan_rewind(recording, recording.checkpoint_step(), configured_weights=weights_of(before), weights=weights)
     return ChangedResume(configured, differences, rewind, refill, is_against_the_file=recorded is None)
 
 
@@ -112,10 +113,6 @@ def _last_configured(recording: Recording) -> RunConfigured | None:
 
 def _config_of(event: RunConfigured) -> RunConfig:
     return parse_config(event.toml, Path("the recorded config"))  # Its paths are absolute.
-
-
-def _weights(config: RunConfig) -> dict[str, float]:
-    return {name: env.weight for name, env in config.env.items()}
 
 
 def _counted(count: int, noun: str) -> str:

@@ -132,7 +132,7 @@ class GroupRunner:
             async with self.deadlines.within(timeout_s):
                 async with asyncio.TaskGroup() as tasks:
                     rollouts = [tasks.create_task(self._rollout(assignment, sampler, attempt)) for _ in range(size)]
-                scores = await _score_group(assignment, [rollout.result()[0] for rollout in rollouts])
+                scores = await group_scores(assignment, [rollout.result()[0] for rollout in rollouts])
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from errors.exceptions[0].__cause__
         except TimeoutError:
@@ -140,7 +140,7 @@ class GroupRunner:
             raise DropGroup("timeout", f"not finished after {timeout_s:g} s{cause}") from None
         finally:
             sampler.close()
-        return [_scored(score, rollout.result()[1]) for score, rollout in zip(scores, rollouts, strict=True)]
+        return [with_reward(score, rollout.result()[1]) for score, rollout in zip(scores, rollouts, strict=True)]
 
     async def _rollout(
         self, assignment: Assignment, sampler: GroupSampler, attempt: Attempt
@@ -179,7 +179,7 @@ def _with_engines(finished: GroupFinished, engines: list[list[str]]) -> GroupFin
     return named
 
 
-async def _score_group(assignment: Assignment, results: list[object]) -> Sequence[object]:
+async def group_scores(assignment: Assignment, results: list[object]) -> Sequence[object]:
     """Return the rollouts' scores: what they returned, or what the environment's `score_group` makes of that."""
     score_group = getattr(assignment.env, "score_group", None)
     if score_group is None:
@@ -202,7 +202,7 @@ def _was_asked_to_cancel(error: BaseException) -> bool:
     return isinstance(error, asyncio.CancelledError) and task is not None and task.cancelling() > 0
 
 
-def _scored(score: object, trajectory: Trajectory) -> tuple[float, Trajectory]:
+def with_reward(score: object, trajectory: Trajectory) -> tuple[float, Trajectory]:
     reward, parts = read_score(score)
     trajectory.metrics |= parts
     return reward + sum(trajectory.credits.values()), trajectory

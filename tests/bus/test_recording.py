@@ -3,6 +3,7 @@ import random
 import pytest
 
 import bus.recording.segments
+from bus.recording.fates import drops_since_rewind, fate_of, fates, fates_in, last_totals
 from bus.recording.frames import frame
 from bus.recording.history import History
 from bus.recording.index import Index
@@ -244,17 +245,16 @@ def test_reading_from_the_index_gives_what_reading_everything_gives(run_dir, see
             drops += event.drops
         if isinstance(event, StepCommitted):
             assert history.groups_of(event.step) == whole.ledger.steps[event.step].groups
-            assert history.drops_of(event.step) == drops
-            assert [(each.drop, each.result) for each in history.dropped_in(event.step)] == [
-                (drop, results[drop.group]) for drop in drops
-            ]
-            assert {history.outcome(each.group).step for each in event.taken} == {event.step}
+            assert drops_since_rewind(history, event.step) == drops
+            dropped = [(each.drop, each.result) for each in fates_in(history, event.step) if each.drop]
+            assert dropped == [(drop, results[drop.group]) for drop in drops]
+            assert {fate_of(history, each.group).step for each in event.taken} == {event.step}
             drops = []
 
     assert h.summary(history.recording.ledger()) == h.summary(whole.ledger)
-    assert {each.result.group: each.result for each in history.outcomes()} == results
-    assert {group: history.outcome(group).result for group in results} == results
-    assert (history.recording.control().wanted, history.totals()) == (whole.ledger.wanted, whole.ledger.totals)
+    assert {each.result.group: each.result for each in fates(history)} == results
+    assert {group: fate_of(history, group).result for group in results} == results
+    assert (history.recording.control().wanted, last_totals(history)) == (whole.ledger.wanted, whole.ledger.totals)
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -6,6 +6,7 @@ from functools import partial
 import msgspec
 
 from bus.recording.audit import audit
+from bus.recording.fates import fate_of, fates, fates_in, last_totals
 from bus.recording.frames import frame
 from bus.recording.history import History
 from bus.recording.reader import Recording
@@ -47,13 +48,18 @@ def read_and_append(run_dir):
 
 def _questions(history):
     recording = history.recording
-    yield from (recording.ledger, recording.control, recording.labels, history.totals)
+    yield from (recording.ledger, recording.control, recording.labels, partial(last_totals, history))
     yield lambda: history.model
-    yield lambda: list(history.outcomes())
+    yield lambda: list(fates(history))
     yield lambda: audit(record.event for _, record in recording.history())
-    yield partial(history.outcome, 0)
+    yield partial(fate_of, history, 0)
     for step in history.steps[:1] + history.steps[-1:]:
-        for ask in history.trained_in, history.dropped_in, history.metrics_of, history.engines_at:
+        for ask in (
+            history.trained_in,
+            lambda number: list(fates_in(history, number)),
+            history.metrics_of,
+            history.engines_at,
+        ):
             yield partial(ask, step)
 
 

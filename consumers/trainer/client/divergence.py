@@ -1,11 +1,11 @@
 """Noticing that a run has diverged, and telling the user how to go on."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from schemas.engine_api import NOT_FINITE
 from schemas.errors import RunError
-from schemas.events import Event, GroupDropped, GroupFinished
+from schemas.events import EngineState, Event, GroupDropped, GroupFinished
 from schemas.runtime.run_dir import RunDir
 
 _GROUPS_IN_A_ROW = 32
@@ -72,16 +72,21 @@ class NonFiniteReplies:
     def __init__(self) -> None:
         self._in_a_row = 0
         self._first_step = 0
+        self._in_every_group: set[str] = set()
+        """The engines that each of those groups used."""
 
-    def note(self, event: Event, served_step: int | None) -> None:
-        """Count a new entry of the log. Raises `Diverged`."""
+    def note(self, event: Event, served_step: int | None, engines: Sequence[EngineState] = ()) -> None:
+        """Count a new entry of the log. Raises `Diverged`, unless the fault may be in some of the `engines` alone."""
         if isinstance(event, GroupFinished):
             self._in_a_row = 0
         elif isinstance(event, GroupDropped) and event.reason == "bad_reply" and NOT_FINITE in event.detail:
             if not self._in_a_row:
-                self._first_step = served_step or 0
+                self._first_step, self._in_every_group = served_step or 0, set(event.engines)
             self._in_a_row += 1
-            if self._in_a_row >= _GROUPS_IN_A_ROW:
+            self._in_every_group.intersection_update(event.engines)
+            serving = {engine.name for engine in engines if engine.label}
+            has_a_suspect = self._in_every_group and not self._in_every_group.issuperset(serving)
+            if self._in_a_row >= _GROUPS_IN_A_ROW and not has_a_suspect:
                 raise Diverged(
                     f"the engines' logits were not finite for {self._in_a_row} groups in a row, with the weights of "
                     f"step {self._first_step} or later. The last of those groups: {event.detail.rstrip('.')}",

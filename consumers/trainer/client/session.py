@@ -341,7 +341,7 @@ class TrainerSession:
                 service.observers.append(lambda _: self._idleness.note(idle=not ledger.running and not ledger.paused))
                 service.observers.append(lambda entry: self._note_stopping(entry.event))
                 replies = NonFiniteReplies()
-                service.observers.append(lambda entry: replies.note(entry.event, ledger.served_step))
+                service.observers.append(lambda entry: replies.note(entry.event, ledger.served_step, ledger.engines))
                 await self._fence.claim(service.log)
                 self._announcer = Announcer(cast("Service[Ledger]", service), self.config, self._fence)
                 await stack.enter_async_context(background(self._announcer.run()))

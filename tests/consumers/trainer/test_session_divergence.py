@@ -2,11 +2,12 @@ import asyncio
 import math
 
 import pytest
+from msgspec.structs import replace
 
 from consumers.trainer.client.divergence import Diverged, NonFiniteReplies, explain
 from schemas.engine_api import NOT_FINITE
 from schemas.errors import RunError
-from schemas.events import GroupDropped
+from schemas.events import EngineState, GroupDropped
 from tests.consumers.trainer.sessions import writing
 from tests.groups import fake_group
 from tests.waiting import eventually
@@ -66,3 +67,12 @@ def test_a_task_that_overflows_by_itself_is_no_divergence(run_dir):
 
     run_dir.checkpoint(5).mkdir(parents=True)
     assert str(explain("NaN", raised.value.step, run_dir)).endswith("; then resume the run")
+
+
+def test_one_engine_that_gives_nan_is_no_divergence_until_another_does():
+    replies, engines = NonFiniteReplies(), [EngineState(name, "7-0000abcd") for name in ("engine-0", "engine-1")]
+    for _ in range(100):
+        replies.note(replace(NAN_REPLY, engines=["engine-1"]), 7, engines)
+
+    with pytest.raises(Diverged):
+        replies.note(replace(NAN_REPLY, engines=["engine-0"]), 7, engines)

@@ -6,9 +6,9 @@ import shutil
 import pytest
 from msgspec.structs import replace
 
+from bus.recording.fates import fates
 from bus.recording.history import History
 from bus.recording.segments import Segments
-from deploy.inspection.fates import fates
 from schemas import events as e
 from schemas.events.roster import Departure
 from tests.deploy.inspection.written_run import CONFIG, WrittenRun
@@ -186,9 +186,12 @@ def test_the_step_after_a_rewind_counts_the_superseded_groups_and_reads_none_of_
 
 def test_a_superseded_group_is_given_as_soon_as_it_is_read_and_as_the_decision_has_it(run, records_read):
     history = History(run.dir)
-    decided = {outcome.result.group: outcome for outcome in history.outcomes()}
+    drops = (drop for _, record in history.recording.history() for drop in getattr(record.event, "drops", []))
+    decided = {drop.group: drop for drop in drops}
+    superseded = 0
 
     for fate in fates(history):
-        assert fate.outcome == decided.pop(fate.result.group)
-        assert not fate.superseded or records_read[-1] == fate.result
-    assert not decided
+        if fate.superseded:
+            assert (fate.drop, records_read[-1]) == (decided[fate.result.group], fate.result)
+            superseded += 1
+    assert superseded

@@ -23,6 +23,8 @@ from schemas.events import (
 
 class Fate(NamedTuple):
     result: GroupFinished | GroupDropped
+    position: int
+    """Of the result's record."""
     step: int | None = None
     """The step that trained on the group, or that was being filled when it was dropped. None while it is pending."""
     advantages: list[float] | None = None
@@ -57,7 +59,7 @@ def fates(history: History, start: int = BEGINNING, stop: int | None = None) -> 
     rewound_at = {mark.step: mark.position for mark in recording.index.marks(Rewound.topic)}
     committed = max((step for step, mark in recording.manifests().items() if mark.position < start), default=0)
     running: set[int] = set()
-    results: dict[int, GroupFinished | GroupDropped] = {}
+    results: dict[int, Fate] = {}
     opened = 0
     for position, record in recording.history(start, stop):
         match event := record.event:
@@ -65,9 +67,9 @@ def fates(history: History, start: int = BEGINNING, stop: int | None = None) -> 
                 running.remove(event.group)
                 if position < rewound_at.get(committed, 0):
                     drop = Drop(event.group, SUPERSEDED, f"by going back to step {committed}")
-                    yield Fate(event, committed + 1, drop=drop)
+                    yield Fate(event, position, committed + 1, drop=drop)
                 else:
-                    results[event.group] = event
+                    results[event.group] = Fate(event, position)
             case GroupsOpened():
                 running.update(group for group in event.groups if group >= opened)
                 opened = max(opened, max(event.groups, default=-1) + 1)
@@ -77,24 +79,30 @@ def fates(history: History, start: int = BEGINNING, stop: int | None = None) -> 
                 committed = event.step
                 for taken in event.taken:
                     if taken.group in results:
-                        yield Fate(results.pop(taken.group), committed, taken.advantages)
+                        yield results.pop(taken.group)._replace(step=committed, advantages=taken.advantages)
                 yield from _dropped(event.drops, committed, running, results)
             case Rewound():
                 opened = event.first_group
-    for result in results.values():
-        if isinstance(result, GroupDropped):  # No packer has said so yet, but its fate is certain.
-            yield Fate(result, committed + 1, drop=Drop(result.group, result.reason, result.detail))
+    for pending in results.values():
+        if isinstance(result := pending.result, GroupDropped):  # No packer has said so yet, but its fate is certain.
+            yield pending._replace(step=committed + 1, drop=Drop(result.group, result.reason, result.detail))
         else:
-            yield Fate(result)
+            yield pending
 
 
 def fates_in(history: History, step: int) -> Iterator[Fate]:
     """Yield the groups that `step` trained on, and those that were dropped while it was filled."""
+    return fates_in_steps(history, step, step)
+
+
+def fates_in_steps(history: History, first: int, last: int) -> Iterator[Fate]:
+    """`fates_in`, for the steps `first` to `last`."""
     recording = history.recording
     manifests = recording.manifests()
-    before, own = manifests.get(step - 1), manifests.get(step)
+    before, own = manifests.get(first - 1), manifests.get(last)
     start = recording.index.before_opening(before.first_pending, latest=before.position) if before else BEGINNING
-    return (fate for fate in fates(history, start, own.position + 1 if own else None) if fate.step == step)
+    found = fates(history, start, own.position + 1 if own else None)
+    return (fate for fate in found if fate.step is not None and first <= fate.step <= last)
 
 
 def fate_of(history: History, group: int) -> Fate:
@@ -143,10 +151,8 @@ def _step_of(decision: StepCommitted | DropsCommitted) -> int:
     return decision.step if isinstance(decision, StepCommitted) else decision.totals.step + 1
 
 
-def _dropped(
-    drops: list[Drop], step: int, running: set[int], results: dict[int, GroupFinished | GroupDropped]
-) -> Iterator[Fate]:
+def _dropped(drops: list[Drop], step: int, running: set[int], results: dict[int, Fate]) -> Iterator[Fate]:
     for drop in drops:
         running.discard(drop.group)
         if drop.group in results:
-            yield Fate(results.pop(drop.group), step, drop=drop)
+            yield results.pop(drop.group)._replace(step=step, drop=drop)
