@@ -61,9 +61,9 @@ class GroupRows(Struct, kw_only=True, gc=False):
     trained: bool = False
     dropped: str | None = None
     drop_detail: str | None = None
-    prompt: str | None
-    answer: str | None
-    fields: str | None
+    prompt: str | None = None
+    answer: str | None = None
+    fields: str | None = None
     rollouts: list[RolloutRow]
 
 

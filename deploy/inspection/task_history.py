@@ -1,53 +1,67 @@
 """What `rollbus inspect --task` shows: every attempt at one task, in training and in evaluations."""
 
+import math
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from bus.recording.evaluations import TaskResult, read_results, read_rollouts, read_summaries
+from bus.recording.evaluations import TaskResult, read_results, read_summaries
 from bus.recording.fates import Fate, fates
 from bus.recording.history import History
 from bus.recording.reader import Warn
 from deploy.inspection.long_reads import rare_collections
-from deploy.inspection.rows import RowMaker
+from deploy.inspection.rows import GroupRows, RowMaker
 from deploy.inspection.task_lookup import TaskText
 from deploy.inspection.task_periods import find_periods
 from deploy.inspection.text import on_engines
-from deploy.inspection.views import Json, engines_of
+from deploy.inspection.views import Json
 from schemas.errors import RecordingError, RunError
-from schemas.events import Evaluated, GroupDropped
+from schemas.events import SUPERSEDED, Evaluated, Rewound
 
 _CHARACTERS_SHOWN = 300
 
 
+class _Attempt(NamedTuple):
+    view: Json
+    text: TaskText
+
+
 def task_view(history: History, env: str | None, task: int, warn: Warn) -> Json:
-    """Follow a task through the whole recording. `attempts` is in the order of steps, and the pending come last."""
+    """Follow a task through the whole recording. `attempts` is in the order of steps, and the pending come last.
+
+    The prompt and the answer are the latest. An attempt from before a fork changed them has its own in `task_then`.
+    """
     env, is_evaluated_apart = _choose_env(history, env)
-    groups, last_sampled = _groups(history, env, task)
-    evaluations = [] if groups and is_evaluated_apart else list(_evaluations(history, env, task, warn))
-    if not groups and not evaluations:
-        raise RunError(f"the run has neither sampled nor evaluated task {task} of {env}")
-    attempts = [*groups, *(_evaluation_view(history, *each) for each in evaluations)]
-    attempts.sort(key=lambda each: (each["step"] is None, each["step"]))
     maker = RowMaker(history.run_dir, warn)
-    latest = list(maker.of_groups(history, [last_sampled] if last_sampled else []))
-    latest = latest or [maker.of_result(*each) for each in evaluations[-1:]]
-    text = TaskText(latest[0].prompt, latest[0].answer, latest[0].fields) if latest else TaskText()
-    forks = [period.fork for period in find_periods(history.recording) if period.fork]
-    changed = [fork.step for fork in forks if env in fork.changed_envs]
-    return {"env": env, "task": task, **text._asdict(), "changed_after_steps": changed, "attempts": attempts}
+    with rare_collections():
+        own = (fate for fate in fates(history) if fate.result.task == task and fate.result.env == env)
+        attempts = [_group_attempt(history, maker, fate) for fate in own]
+    if not (attempts and is_evaluated_apart):
+        attempts += (_attempt(maker.of_result(*each)) for each in _evaluations(history, env, task, warn))
+    if not attempts:
+        raise RunError(f"the run has neither sampled nor evaluated task {task} of {env}")
+    attempts.sort(key=lambda each: _place(each.view))
+    latest = next((each.text for each in reversed(attempts) if each.text.prompt is not None), TaskText())
+    return {
+        "env": env,
+        "task": task,
+        **latest._asdict(),
+        "changed_after_steps": _steps_before_changes(history, env),
+        "attempts": [view | {"task_then": _if_other(text, latest)} for view, text in attempts],
+    }
 
 
 def task_lines(view: Json, directory: Path) -> Iterator[str]:
     yield f"{view['env']} task {view['task']}"
-    for name in "prompt", "answer":
-        if (text := view[name]) is not None:
-            yield f"  {name}: {text[:_CHARACTERS_SHOWN]!r}{'...' if len(text) > _CHARACTERS_SHOWN else ''}"
+    yield from (f"  {name}: {_quoted(view[name])}" for name in ("prompt", "answer") if view[name] is not None)
     changes = list(view["changed_after_steps"])
     for attempt in view["attempts"]:
-        while changes and changes[0] < (attempt["step"] or 0) and attempt["fate"] != "superseded":
-            yield f"a fork changed the reward or the tasks of {view['env']} after step {changes.pop(0)}"
+        while changes and changes[0] < _place(attempt) and attempt["fate"] != SUPERSEDED:
+            yield f"the reward, the settings or the tasks of {view['env']} changed after step {changes.pop(0)}"
         yield _attempt_line(attempt)
+        if then := attempt["task_then"]:
+            yield "  the task was then: " + ", ".join(f"{name} {_quoted(text)}" for name, text in then.items())
     inspect = f"rollbus inspect {shlex.quote(str(directory))}"
     if groups := [each["group"] for each in view["attempts"] if each["kind"] == "train"]:
         yield f"to read a group: {inspect} --group {groups[-1]}"
@@ -69,15 +83,10 @@ def _choose_env(history: History, env: str | None) -> tuple[str, bool]:
     return env, env in separate
 
 
-def _groups(history: History, env: str, task: int) -> tuple[list[Json], Fate | None]:
-    """Describe the task's groups, and return the last that was sampled too."""
-    views, last_sampled = [], None
-    with rare_collections():
-        for fate in fates(history):
-            if fate.result.task == task and fate.result.env == env:
-                views.append(_group_view(fate))
-                last_sampled = last_sampled if fate.skipped else fate
-    return views, last_sampled
+def _steps_before_changes(history: History, env: str) -> list[int]:
+    """The steps after which a fork or a resume changed the environment."""
+    rewinds = (history.recording.event(mark, Rewound) for mark in history.recording.index.marks(Rewound.topic))
+    return sorted({each.step for each in rewinds if env in each.changed_envs})
 
 
 def _evaluations(history: History, env: str, task: int, warn: Warn) -> Iterator[tuple[Evaluated, TaskResult]]:
@@ -92,40 +101,51 @@ def _evaluations(history: History, env: str, task: int, warn: Warn) -> Iterator[
         warn(f"leaving out {len(unreadable)} evaluations; the first because {unreadable[0]}")
 
 
-def _group_view(fate: Fate) -> Json:
-    result, drop = fate.result, fate.drop
-    rollouts = [] if isinstance(result, GroupDropped) else result.rollouts
-    spans = [[span for sample in rollout.samples for span in sample.sampled] for rollout in rollouts]
-    return {
-        "kind": "train",
-        "step": fate.step,
-        "group": result.group,
-        "fate": drop.reason if drop else "trained" if fate.trained else "pending",
-        "detail": drop.detail if drop else "",
-        "rewards": [rollout.reward for rollout in rollouts],
-        "sampled_tokens": [sum(span.end - span.start for span in each) for each in spans],
-        "weights": list(dict.fromkeys(span.label for each in spans for span in each)),
-        "engines": engines_of(result),
-    }
+def _group_attempt(history: History, maker: RowMaker, fate: Fate) -> _Attempt:
+    if rows := next(maker.of_groups(history, [fate]), None):
+        return _attempt(rows)
+    assert fate.drop, "only a skipped group has no rows"
+    skipped = GroupRows(
+        kind="train",
+        step=fate.step,
+        group=fate.result.group,
+        env=fate.result.env,
+        task=fate.result.task,
+        dropped=fate.drop.reason,
+        drop_detail=fate.drop.detail,
+        rollouts=[],
+    )
+    return _attempt(skipped)
 
 
-def _evaluation_view(history: History, summary: Evaluated, result: TaskResult) -> Json:
-    try:
-        rollouts = read_rollouts(history.run_dir, summary.step, result)
-    except (RunError, RecordingError):  # Only the lengths are lost.
-        rollouts = []
-    spans = [[span for stored in samples for span in stored.sample.sampled] for samples in rollouts]
-    return {
-        "kind": "eval",
-        "step": summary.step,
-        "group": None,
-        "fate": result.failed or "evaluated",
-        "detail": result.detail,
-        "rewards": result.rewards,
-        "sampled_tokens": [sum(span.end - span.start for span in each) for each in spans],
-        "weights": [summary.label],
-        "engines": [],
+def _attempt(rows: GroupRows) -> _Attempt:
+    rollouts = rows.rollouts
+    unless_dropped = "evaluated" if rows.kind == "eval" else "trained" if rows.trained else "pending"
+    view = {
+        "kind": rows.kind,
+        "step": rows.step,
+        "group": rows.group,
+        "fate": rows.dropped or unless_dropped,
+        "detail": rows.drop_detail or "",
+        "rewards": [each.reward for each in rollouts if each.reward is not None],
+        "sampled_tokens": [each.sampled_tokens for each in rollouts if each.sampled_tokens is not None],
+        "weights": list(dict.fromkeys(label for each in rollouts for label in each.weights)),
+        "engines": sorted({name for each in rollouts for name in each.engines}),
     }
+    return _Attempt(view, TaskText(rows.prompt, rows.answer, rows.fields))
+
+
+def _place(attempt: Json) -> float:
+    return math.inf if attempt["step"] is None else float(attempt["step"])
+
+
+def _if_other(text: TaskText, latest: TaskText) -> Json | None:
+    known = {name: value for name in ("prompt", "answer") if (value := getattr(text, name)) is not None}
+    return known if any(value != getattr(latest, name) for name, value in known.items()) else None
+
+
+def _quoted(text: str) -> str:
+    return f"{text[:_CHARACTERS_SHOWN]!r}{'...' if len(text) > _CHARACTERS_SHOWN else ''}"
 
 
 def _attempt_line(attempt: Json) -> str:

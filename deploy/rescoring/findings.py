@@ -11,6 +11,8 @@ from deploy.rescoring.scoring import Failed, Scored, Unscored
 from schemas.events import GroupFinished
 
 _FAILURES_SHOWN = 3
+_FIRST_CHANGES_KEPT = 64
+"""If a reward varies only now and then, its noise makes the first changes. So those are the ones to score again."""
 
 
 @dataclass(slots=True)
@@ -54,9 +56,11 @@ class Findings:
     by_env: defaultdict[str, Counts] = field(default_factory=lambda: defaultdict(Counts))
     by_step: defaultdict[int, Counts] = field(default_factory=lambda: defaultdict(Counts))
     first_step: int | None = None
-    first_reward_step: int | None = None
-    first_counted_step: int | None = None
-    """The first step with a dropped group that would now count."""
+    first_changes: list[FirstScore] = field(default_factory=list)
+    """The first groups that would have trained differently, but for those whose reward now fails."""
+    first_other_reward: RecordedGroup | None = None
+    first_revived_step: int | None = None
+    """The first step with a group that a worker gave up, and that would now count."""
     dropped: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     """By the reason of their drop, how many groups have each new verdict."""
     failures: Counter[str] = field(default_factory=Counter)
@@ -67,9 +71,12 @@ class Findings:
     earlier_tasks: dict[str, Stretch] = field(default_factory=dict)
     """By environment, the groups that were scored with the tasks of an earlier config."""
     left_out: Counter[str] = field(default_factory=Counter)
-    _first_change: FirstScore | None = None
     _largest: list[tuple[tuple[float, float, int], int, Example]] = field(default_factory=list)
     _offered: int = 0
+
+    @property
+    def first_reward_step(self) -> int | None:
+        return self.first_other_reward.step if self.first_other_reward else None
 
     @property
     def examples(self) -> list[Example]:
@@ -77,9 +84,9 @@ class Findings:
 
     @property
     def evidence(self) -> list[FirstScore]:
-        """The scores on which the report rests most: the first change of training, and the examples."""
+        """The scores on which the report rests most: the first changes of training, and the examples."""
         shown = [FirstScore(example.group, example.scored.shaped.rewards) for example in self.examples]
-        return [self._first_change, *shown] if self._first_change else shown
+        return [*self.first_changes, *shown]
 
     def add_unscored(self, group: RecordedGroup, unscored: Unscored) -> None:
         if group.drop_reason:
@@ -108,14 +115,21 @@ class Findings:
         if group.drop_reason:
             self.dropped[group.drop_reason][comparison.verdict] += 1
             if comparison.verdict == "counts":
-                self.first_counted_step = self.first_counted_step or group.step
                 for counts in self._counts(group):
                     counts.dropped_now_counted += 1
+                if isinstance(group.result, GroupFinished):  # Its scores alone kept it out of its step.
+                    self._add_change(group, scored)
+                else:  # It may have failed by chance, as when a judge timed out.
+                    self.first_revived_step = self.first_revived_step or group.step
         elif comparison.changed_advantages or comparison.verdict == "no_signal":
-            self.first_step = self.first_step or group.step
-            self._first_change = self._first_change or FirstScore(group, scored.shaped.rewards)
+            self._add_change(group, scored)
             for counts in self._counts(group):
                 counts.trained_now_no_signal += int(comparison.verdict == "no_signal")
+
+    def _add_change(self, group: RecordedGroup, scored: Scored) -> None:
+        self.first_step = self.first_step or group.step
+        if len(self.first_changes) < _FIRST_CHANGES_KEPT:
+            self.first_changes.append(FirstScore(group, scored.shaped.rewards))
 
     def _counts(self, group: RecordedGroup) -> tuple[Counts, Counts]:
         return self.by_env[group.result.env], self.by_step[group.step]
@@ -130,7 +144,7 @@ class Findings:
             counts.old_reward_sum += old_sum
             counts.new_reward_sum += new_sum
         if comparison.changed_rewards:
-            self.first_reward_step = self.first_reward_step or group.step
+            self.first_other_reward = self.first_other_reward or group
         if changed := comparison.changed_rewards or comparison.changed_advantages:
             self._offer_example(group, old, scored, comparison, changed)
 

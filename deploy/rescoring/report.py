@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bus.recording.history import History
+from deploy.rescoring.causes import possible_causes
 from deploy.rescoring.findings import Counts, Example, Stretch
 from deploy.rescoring.fork_command import fork_command
 from deploy.rescoring.recorded_groups import RecordedGroup
@@ -14,7 +15,7 @@ from deploy.rescoring.request import Request
 from deploy.rescoring.rescore import Rescored
 from producers.envs.plain_values import as_json
 from schemas.errors import RunError
-from schemas.events import GroupFinished, Rewound
+from schemas.events import GroupFinished
 
 Json = dict[str, Any]
 
@@ -147,17 +148,31 @@ def _notes(history: History, request: Request, rescored: Rescored) -> Iterator[s
         yield f"env.{name} had other tasks in {_groups_of(stretch)}, which were scored with the tasks of their time."
     if rescored.damage:
         yield f"The recording cannot be read past step {_last_step_read(history, rescored)}: {rescored.damage}."
+    yield from _notes_on_the_first_step(history, request, rescored)
+    yield from possible_causes(history.recording, request, findings)
+    yield from _evaluations_left_as_they_are(request) if first_step else ()
+
+
+def _notes_on_the_first_step(history: History, request: Request, rescored: Rescored) -> Iterator[str]:
+    """Name the other steps that the user might go back before."""
+    findings, first_step = rescored.findings, rescored.findings.first_step
     if (step := findings.first_reward_step) and first_step and step < first_step:
         yield f"Rewards change from step {step} on, but before step {first_step} that changes no trained advantage."
-    if (step := findings.first_counted_step) and (first_step is None or step < first_step):
+    if (step := findings.first_revived_step) and (first_step is None or step < first_step):
         yield (
-            f"From step {step} on, dropped groups would have been trained on. "
-            f"To go back before those too: {_going_back_before(step, history, request, rescored)}"
+            f"From step {step} on, groups that failed then would now be trained on. Unless they failed by chance, "
+            f"go back before them: {_going_back_before(step, history, request, rescored)}"
         )
-    for mark in history.recording.index.marks(Rewound.topic) if first_step else ():
-        changes = history.recording.event(mark, Rewound).changes
-        if first_step and first_step <= mark.step and changes:
-            yield (
-                f"The run was changed after step {mark.step} ({'; '.join(changes)}), and earlier steps may differ for "
-                f"that reason. --from {mark.step + 1} leaves them out."
-            )
+    if findings.first_changes and (step := findings.first_changes[0].group.step) != first_step:
+        yield (
+            f"Before step {step}, the only changes are groups that now fail. If they fail by chance, "
+            f"go back only that far: {_going_back_before(step, history, request, rescored)}"
+        )
+
+
+def _evaluations_left_as_they_are(request: Request) -> Iterator[str]:
+    replaced = {request.stored.env[name].reward: request.config.env[name].reward for name in request.envs}
+    for name, settings in request.stored.eval.env.items():
+        if (reward := replaced.get(settings.reward, settings.reward)) != settings.reward:
+            option = shlex.join(["--set", f"eval.env.{name}.reward={reward}"])
+            yield f"eval.env.{name} has the old reward too. To give it the new one, add to the fork: {option}"

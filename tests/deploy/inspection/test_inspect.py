@@ -33,6 +33,20 @@ def test_a_task_is_followed_through_training_drops_and_rewinds(run):
     assert attempts(inspect(run, "--task", 4), "step", "fate") == [(2, "skipped_easy"), (None, "pending")]
 
 
+def test_a_resume_that_changed_the_reward_stands_among_a_tasks_attempts(tmp_path):
+    run = WrittenRun(tmp_path)
+    for _ in range(2):
+        run.finish(1, [(0.0, "1"), (0.0, "1")])
+        run.commit()
+    run.go_back(1, changed_envs=["sums"])
+    run.finish(1, [(1.0, "1"), (1.0, "1")])
+
+    trained, superseded, change, pending = rollbus("inspect", run.path, "--task", 1).splitlines()[3:-1]
+
+    assert (trained.endswith("trained"), "superseded" in superseded, pending.endswith("pending")) == (True, True, True)
+    assert change.endswith("of sums changed after step 1")
+
+
 def test_a_held_out_task_is_followed_through_its_evaluations_and_the_hint_works(run):
     view = inspect(run, "--task", 6, "--env", "sums")
     hint = rollbus("inspect", run.path, "--task", 5).splitlines()[-1]

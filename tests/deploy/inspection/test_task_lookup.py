@@ -122,6 +122,9 @@ def test_the_steps_before_a_fork_to_another_file_have_the_parents_tasks(tmp_path
 
     assert [(row["step"], row["answer"]) for row in rows[::2]] == [(1, "2"), (2, "mended")]
     assert warnings == ""
+    lines = rollbus("inspect", run.path, "--task", 1).splitlines()
+    assert (lines[2], lines[4]) == ("  answer: 'mended'", "  the task was then: prompt '11', answer '2'")
+    assert len(lines) == 7
     shutil.rmtree(run.path / "lineage")
     assert [row["answer"] for row in export(run.path)[0][::2]] == ["2", "mended"]
 

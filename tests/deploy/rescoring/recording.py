@@ -17,6 +17,7 @@ from bus.streams import create_streams
 from consumers.packer.advantages import load_advantage
 from consumers.packer.checks import check_shape, score
 from consumers.packer.decisions import decide
+from deploy.startup.rewinding import configured_event
 from producers.envs.mixture import load_mixture
 from producers.rollouts.attempt import Attempt
 from producers.rollouts.deadlines import Deadlines
@@ -25,7 +26,7 @@ from producers.rollouts.task_guard import TaskGuard
 from producers.rollouts.template import Template
 from router.generate import GenerateClient
 from schemas import events
-from schemas.config.loading import dump_config, dump_shareable_config, load_config
+from schemas.config.loading import dump_config, load_config
 from schemas.runtime.bad_tasks import BadTasks
 from schemas.runtime.run_dir import RunDir
 from tests.deploy.launching import rollbus
@@ -72,11 +73,11 @@ class Run:
         asyncio.run(self._train(config, last_step, script or digits()))
         return self
 
-    def go_back(self, step, changes=()):
+    def go_back(self, step, changes=(), changed_envs=()):
         recording = Recording(self._run_dir)
         weights = {name: env.weight for name, env in load_config(self._run_dir.config).env.items()}
         rewind = plan_rewind(recording, step, configured_weights=weights, weights=None)
-        write_rewind(recording, rewind, rewind.announce(changes))
+        write_rewind(recording, rewind, rewind.announce(changes, changed_envs=changed_envs))
 
     def delete_payloads(self):
         shutil.rmtree(self._run_dir.payloads)
@@ -100,7 +101,7 @@ class Run:
             runner = await self._runner(config, script, stack)
             if ledger.task_order:
                 runner.mixture.follow(ledger.task_order)
-            record(events.RunConfigured(toml=dump_shareable_config(config)))
+            record(configured_event(config))
             record(runner.model)
             advantage, verdicts = load_advantage(config.packer.advantage), {}
             while (step := ledger.totals.step + 1) <= last_step:

@@ -62,6 +62,21 @@ async def by_chance(completion, task):
     return random.random()
 
 
+_seen = set()
+
+
+async def once_for(completion, task, *, early, mended):
+    """It is wrong the first time that it meets the task `early`, and gives the tasks `mended` far larger rewards."""
+    is_new = (task.prompt, completion) not in _seen
+    _seen.add((task.prompt, completion))
+    times = -9 if task.prompt in mended else -1 if task.prompt == early and is_new else 1
+    return times * float(completion == task.answer)
+
+
+async def fails_for(completion, task, *, prompt, flipped):
+    return float((completion == task.answer) != (task.prompt == flipped)) / (task.prompt != prompt)
+
+
 async def by_the_clock(completion, task):
     return time.perf_counter() % 1
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from deploy.rescoring import repeatability
 from tests.deploy.rescoring.recording import write_tasks
 from tests.deploy.rescoring.scores import name
 
@@ -13,6 +14,17 @@ def test_a_reward_that_answers_differently_when_asked_again_is_refused(run, rewa
     said = run.train(2, TASKS).refusal(f"env.a.reward={name(reward)}")
 
     assert "env.a cannot be rescored: its reward is no function of the transcript" in said
+
+
+def test_a_reward_that_seldom_varies_is_refused_though_real_changes_fill_the_examples(run, monkeypatch):
+    monkeypatch.setattr(repeatability, "_GROUPS_OF_AN_ENV", 0)  # As in a long run, the even sample misses the group.
+    run.train(3, TASKS, f"env.a.reward={name('right')}")
+    first, early, later = (f"{run.results[step][0].task:03}" for step in (1, 2, 3))
+    args = f"env.a.args={{early = '{early}', mended = ['{first}', '{later}']}}"
+
+    said = run.refusal(f"env.a.reward={name('once_for')}", args, options=["--examples=2"])
+
+    assert f"of group {run.results[2][0].group} the reward -1.0, and 1.0 when asked again" in said
 
 
 def test_settings_that_would_change_the_rollouts_are_refused(run):

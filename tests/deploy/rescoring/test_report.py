@@ -106,7 +106,7 @@ def test_without_set_it_scores_with_the_file_as_it_is_now_and_paths_are_the_user
     mended, corrected = run.report(), run.report("env.a.tasks=new.jsonl")
 
     assert (mended["envs"]["a"]["new_reward_mean"], corrected["envs"]["a"]["new_reward_mean"]) == (0.75, 1)
-    assert "--set" not in mended["fork_command"]
+    assert ("--set" in mended["fork_command"], mended["notes"]) == (False, [])
     assert forks_config(run, corrected).env["a"].tasks == elsewhere / "new.jsonl"
 
 
@@ -140,9 +140,8 @@ def test_groups_without_signal_come_back_and_trained_ones_lose_theirs(run):
 
     mended, flat = run.report(RIGHT), run.report(RIGHT, "env.a.args.times=0")
 
-    assert (mended["dropped"], mended["first_step"]) == ({"no_signal": {"counts": len(odd)}}, None)
-    assert f"From step {odd[0]} on, dropped groups" in mended["notes"][0]
-    assert f"--step {odd[0] - 1} " in mended["notes"][0]
+    assert (mended["dropped"], mended["first_step"]) == ({"no_signal": {"counts": len(odd)}}, odd[0])
+    assert forks_config(run, mended).env["a"].reward == name("right")
     assert (flat["envs"]["a"]["trained_now_no_signal"], flat["first_step"]) == (4 * GROUPS, 1)
 
 
@@ -152,7 +151,30 @@ def test_groups_whose_reward_failed_come_back(run):
 
     assert failed
     assert run.report()["dropped"] == {"reward_failed": {"fails": failed}}
-    assert run.report(RIGHT)["dropped"] == {"reward_failed": {"counts": failed}}
+    mended = run.report(RIGHT)
+    assert (mended["dropped"], mended["first_step"]) == ({"reward_failed": {"counts": failed}}, None)
+    assert "Unless they failed by chance, go back before them: rollbus fork" in mended["notes"][0]
+
+
+def test_an_early_failure_does_not_hide_the_first_change_and_an_evaluation_with_the_old_reward_is_named(run):
+    run.train(3, TASKS, RIGHT, f"eval.env.b={{tasks = 'tasks.jsonl', reward = '{name('right')}'}}")
+    args = f"env.a.args={{prompt = '{run.results[1][0].task:03}', flipped = '{run.results[3][0].task:03}'}}"
+
+    report = run.report(f"env.a.reward={name('fails_for')}", args)
+
+    assert report["first_step"] == 1
+    assert f"go back only that far: rollbus fork {run.out} --step 2 " in report["notes"][0]
+    assert report["notes"][1].endswith(f"add to the fork: --set eval.env.b.reward={name('fails_for')}")
+
+
+def test_rewards_that_differ_though_nothing_was_changed_are_not_put_down_to_a_change(run):
+    run.train(2, TASKS, RIGHT).go_back(2, ["trainer.lr: 0.1 -> 0.2"])
+    write_tasks(run.directory / "tasks.jsonl", [f"{number:03}" for number in range(40)], answer=lambda _: "1")
+
+    (note,) = run.report()["notes"]
+
+    assert "has the settings and the code that it had at step 1, and yet its rewards differ" in note
+    assert run.report("env.a.args.times=2")["notes"] == []
 
 
 @pytest.mark.runs
@@ -184,7 +206,7 @@ def test_superseded_groups_are_no_part_of_the_history(run):
 def test_steps_from_before_other_tasks_are_scored_with_the_tasks_of_their_time(run):
     write_tasks(run.directory / "later.jsonl", [str(number) for number in range(501, 541)])
     run.train(2, TASKS, RIGHT)
-    run.go_back(2, ["env.a: other tasks"])
+    run.go_back(2, ["env.a: other tasks"], changed_envs=["a"])
     run.train(4, "env.a.tasks=later.jsonl", RIGHT)
 
     same, flipped = run.report(), run.report(*wrong_for(run.results[2][0]))
