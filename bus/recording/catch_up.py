@@ -1,4 +1,7 @@
-"""Whether a run has the checkpoint from which it goes on. A fork at a step between two checkpoints begins without it."""
+"""Whether a run has the checkpoint from which it goes on.
+
+A fork between two checkpoints begins without it, and a fork or a resume with changes may find it damaged.
+"""
 
 from bus.recording.reader import Recording
 from schemas.errors import RunError
@@ -14,8 +17,8 @@ def steps_to_catch_up(recording: Recording) -> range:
 def require_caught_up(recording: Recording) -> None:
     """Raise `RunError` if a trainer would have to train such steps again, which it would do with the wrong settings."""
     if steps := steps_to_catch_up(recording):
-        run_dir = recording.run_dir
+        # It names no config, since the launcher now puts back the one from before a resume.
         raise RunError(
-            f"the run goes on from step {steps[-1]} with changes, and has no checkpoint of that step. `rollbus run "
-            f"{run_dir.config} --out {run_dir.path}`, or `submit`, first trains up to it with the recorded settings"
+            f"the run goes on from step {steps[-1]} with changes, and has no checkpoint of that step. Start it again by "
+            "`rollbus run` or `submit`, with the same changes; it then first trains up to that step as it was recorded"
         )

@@ -9,6 +9,7 @@ import shutil
 import signal
 from dataclasses import dataclass
 
+from bus.payloads import PayloadFiles
 from bus.recording.catch_up import steps_to_catch_up
 from bus.recording.history import History
 from bus.recording.reader import Recording
@@ -17,6 +18,7 @@ from bus.recording.writer import RecordingWriter
 from deploy.console.display import say
 from deploy.console.trained_steps import step_range
 from deploy.forking.replay_config import PlannedReplay, cost_lines, plan_replays
+from deploy.forking.start import first_step_without_rollouts
 from deploy.startup.prepare import LauncherLock
 from deploy.startup.replay import write_replay
 from deploy.startup.resume import release_bus
@@ -60,7 +62,7 @@ def next_replay(
 
 
 def stopped_line(stopped_by: signal.Signals) -> str:
-    return f"stopped by {stopped_by.name} before the fork had caught up; `rollbus run` or `submit` goes on with that"
+    return f"stopped by {stopped_by.name} before the run had caught up; `rollbus run` or `submit` goes on with that"
 
 
 def _prepare(fork: RunDir, planned: PlannedReplay) -> Replay:
@@ -70,7 +72,13 @@ def _prepare(fork: RunDir, planned: PlannedReplay) -> Replay:
     if not run_dir.path.exists():
         if steps[0] > 1 and not fork.checkpoint(steps[0] - 1).is_dir():
             raise RunError(f"{fork.checkpoint(steps[0] - 1)} is missing; put it back, or fork again")
-        write_replay(History(fork), config, steps, run_dir.path, portable=False, rescored=False)
+        history = History(fork)
+        if (lost := first_step_without_rollouts(history, PayloadFiles(fork), steps)) is not None:
+            raise RunError(
+                f"step {lost} must be trained again, and its rollouts are gone or damaged; go on from the step before "
+                f"it with `rollbus fork {fork.path} --step {lost - 1} --out NEW`"
+            )
+        write_replay(history, config, steps, run_dir.path, portable=False, rescored=False)
     return Replay(config, run_dir, resolve_mode(run_dir, config.max_steps))
 
 

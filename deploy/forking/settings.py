@@ -10,6 +10,7 @@ import tomli_w
 from bus.recording.config_history import ConfigHistory
 from deploy.forking.cut import Cut
 from deploy.forking.replay_config import has_moved
+from deploy.startup.code_checksums import earlier_checksums
 from deploy.startup.differences import Difference
 from schemas.config.loading import dump_config, dump_shareable_config, load_config, parse_config
 from schemas.config.run import RunConfig
@@ -58,7 +59,7 @@ def fork_settings(cut: Cut, overrides: Sequence[str]) -> ForkSettings:
     return ForkSettings(
         recorded=recorded,
         before=config_at(recorded, steered, cut.step),
-        code_before=source.code if isinstance(source, RunConfigured) else {},
+        code_before=earlier_checksums(recorded, source if isinstance(source, RunConfigured) else None),
         config=config,
         left_behind=[
             each

@@ -29,15 +29,21 @@ def share_start(parent: History, fork: RunDir, step: int, warn: Callable[[str], 
     while saved and (problem := _share_checkpoint(parent, fork, saved[-1])):
         warn(f"the checkpoint of step {saved.pop().step} cannot be used: {problem}")
     start = saved[-1].step if saved else 0
-    files = PayloadFiles(fork)
-    for number in range(start + 1, step + 1):
-        if not all(files.is_whole(group.payload) for group in parent.groups_of(number)):
-            starts = [0, *(mark.step for mark in _on_disk(parent) if not start < mark.step <= step)]
-            raise RunError(
-                f"cannot fork at step {step}: step {number} must be trained again, and its rollouts are gone or "
-                f"damaged. Within reach: {', '.join(_within_reach(parent, starts, lost=number))}"
-            )
+    if (lost := first_step_without_rollouts(parent, PayloadFiles(fork), range(start + 1, step + 1))) is not None:
+        starts = [0, *(mark.step for mark in _on_disk(parent) if not start < mark.step <= step)]
+        raise RunError(
+            f"cannot fork at step {step}: step {lost} must be trained again, and its rollouts are gone or "
+            f"damaged. Within reach: {', '.join(_within_reach(parent, starts, lost=lost))}"
+        )
     return start
+
+
+def first_step_without_rollouts(history: History, files: PayloadFiles, steps: range) -> int | None:
+    """Read the payloads of `steps` in `files` against their checksums, and return the first step that lacks one."""
+    for step in steps:
+        if not all(files.is_whole(group.payload) for group in history.groups_of(step)):
+            return step
+    return None
 
 
 def share_earlier_checkpoints(parent: History, fork: RunDir, start: int) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from xxhash import xxh3_64_hexdigest
 
 from schemas.config.run import RunConfig
+from schemas.events import RunConfigured
 from schemas.runtime.imports import files_that_run, imported_names
 from schemas.runtime.name_clashes import OWN_PACKAGES
 
@@ -28,6 +29,14 @@ def code_checksums(config: RunConfig) -> dict[str, str]:
             sources[f"env.{name}.name"] = env.name if env.name.endswith(".py") else env.name.replace("-", "_")
     files = {key: _files_of(source) for key, source in sources.items() if source}
     return {key: _checksum(found) for key, found in files.items() if found}
+
+
+def earlier_checksums(config: RunConfig, recorded: RunConfigured | None) -> dict[str, str]:
+    """The checksums of an earlier `config`. If none were recorded, those of its files as they are now.
+
+    Those cannot show an edit, but they tell `old/reward.py` from another `new/reward.py`.
+    """
+    return recorded.code if recorded and recorded.code else code_checksums(config)
 
 
 def _files_of(source: str) -> set[Path]:

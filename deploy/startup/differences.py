@@ -28,6 +28,8 @@ _SAME_UPDATES = {
 """The trainer's settings that change an update by rounding at most. Any other, a new one too, counts as changing it."""
 _FINDS_TASKS = {"tasks", "dataset"}
 """Inputs may move, and the run's identity compares the tasks themselves."""
+_SAME_REWARDS = {"weight", "difficulty", "split_by", "signal_metric"}
+"""An environment's settings that choose or count its groups, and change no reward."""
 _NAMES_CODE = {"type", "reward", "name", "loop", "advantage", "reply_format"}
 _LONGEST_VALUE = 80
 
@@ -39,17 +41,22 @@ class Difference:
     now: object = None
     in_code: bool = False
     """Whether the setting is the same, and the code that it names was edited."""
+    steered: object = None
+    """The value that `rollbus set` had put in the place of `was`, if it had."""
 
     @property
     def env(self) -> str | None:
         """The environment whose rewards it may change."""
         section, *rest = self.key.split(".")
-        return rest[0] if section == "env" and rest[1] not in ("weight", "difficulty") else None
+        return rest[0] if section == "env" and rest[1] not in _SAME_REWARDS else None
 
     def __str__(self) -> str:
         if self.in_code:
             return f"{self.key}: the code of {self.now} has changed"
-        return f"{self.key}: {_shown(self.was)} -> {_shown(self.now)}"
+        was = _shown(self.was)
+        if self.steered is not None:
+            was = f"{_shown(self.steered)} (by `rollbus set`, and {was} in the config)"
+        return f"{self.key}: {was} -> {_shown(self.now)}"
 
 
 def find_differences(

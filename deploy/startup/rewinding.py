@@ -1,24 +1,25 @@
 """A resume with changes: it goes back to the checkpoint, so that nothing which the changes made wrong is trained on."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bus.payloads import PayloadFiles
 from bus.recording.catch_up import steps_to_catch_up
+from bus.recording.config_history import ConfigHistory
 from bus.recording.reader import Recording
 from bus.recording.rewind import Rewind, plan_rewind, write_rewind
 from bus.recording.segments import Damaged
 from consumers.recorder.refill import Refill, plan_refill
 from deploy.console.display import say
-from deploy.startup.code_checksums import code_checksums
+from deploy.startup.code_checksums import code_checksums, earlier_checksums
 from deploy.startup.differences import Difference, find_differences
 from deploy.startup.superseded_files import move_superseded_files
 from schemas.config.loading import dump_shareable_config, load_config, parse_config
 from schemas.config.run import RunConfig
-from schemas.config.steering import weights_of
+from schemas.config.steering import changes_at, weights_of
 from schemas.errors import ConfigError
-from schemas.events import Event, RunConfigured
+from schemas.events import Event, Rewound, RunConfigured
 from schemas.runtime.run_dir import RunDir
 
 _DIFFERENCES_LISTED = 20
@@ -27,11 +28,6 @@ _DIFFERENCES_LISTED = 20
 def configured_event(config: RunConfig) -> RunConfigured:
     """The event that records `config`, with the checksums of the user's code as it is now."""
     return RunConfigured(toml=dump_shareable_config(config), code=code_checksums(config))
-
-
-def describe_changes(before: RunConfigured, now: RunConfigured) -> list[Difference]:
-    """List what differs, of the settings and the code that decide rollouts, rewards and updates."""
-    return find_differences(_config_of(before), _config_of(now), before.code, now.code)
 
 
 @dataclass(frozen=True)
@@ -49,15 +45,16 @@ class ChangedResume:
         yield "this resume changes the run:"
         yield from (f"  {line}" for line in self._listed())
         rewind = self.rewind
+        if (recorded := self.refill.recording.checkpoint_step()) > rewind.step:
+            yield f"the checkpoint of step {recorded} has been deleted"
         start = f"the checkpoint of step {rewind.step}" if rewind.step else "its start, since it has no checkpoint"
         if not rewind.superseded:
             yield f"it goes on from {start}, and nothing is lost"
         else:
             steps = rewind.last_committed - rewind.step
-            yield (
-                f"it goes back to {start}: {_counted(steps, 'step')} and {_counted(len(rewind.superseded), 'group')} "
-                "that followed are superseded, and their tasks are sampled again"
-            )
+            groups = _counted(len(rewind.superseded), "group")
+            lost = f"{_counted(steps, 'step')} and {groups}" if steps else groups
+            yield f"it goes back to {start}: {lost} that followed are superseded, and their tasks are sampled again"
         if rewind.step and any(each.env for each in self.differences):
             yield "that checkpoint has learnt from the old rewards; `rollbus rescore` finds the first step that they touched"
 
@@ -68,9 +65,10 @@ class ChangedResume:
         for damage in self.refill.damage:
             say(f"warning: {damage.problem}")
         then: list[Event] = [self.configured, *self.refill.damage]
-        write_rewind(recording, self.rewind, rewound, then=then, also_abandoned=self.refill.abandoned)
+        # The files go first: once the rewind is written, a launch that follows a crash finds nothing left to do.
         if folder := move_superseded_files(recording.run_dir, rewound):
             say(f"the superseded metrics, evaluations and kept models are in {folder}")
+        write_rewind(recording, self.rewind, rewound, then=then, also_abandoned=self.refill.abandoned)
 
     def _listed(self) -> list[str]:
         lines = [str(each) for each in self.differences[:_DIFFERENCES_LISTED]]
@@ -93,14 +91,32 @@ def plan_changed_resume(run_dir: RunDir, config: RunConfig, configured: RunConfi
     except ConfigError as error:
         say(f"warning: the run's earlier settings cannot be read, so they are taken to be the same: {error}")
         return None
-    differences = find_differences(before, config, recorded.code if recorded else {}, configured.code)
-    if not differences:
+    if not (differences := find_differences(before, config, earlier_checksums(before, recorded), configured.code)):
         return None
+    changes = changes_at(before, recording.control().settings, recording.committed_step() + 1)
+    steered = {change.key: change.value for change in changes}
+    differences = [replace(each, steered=steered.get(each.key)) for each in differences]
     refill = plan_refill(recording, PayloadFiles(run_dir))
+    if steps_to_catch_up(
+        recording
+    ):  # The refill gave up the last rewind's checkpoint. Going further would undo a fork.
+        return None
     # Unless the config changes them, the weights stay those that `rollbus set` may have given.
     weights = weights_of(config) if weights_of(config) != weights_of(before) else None
-    rewind = plan_rewind(recording, recording.checkpoint_step(), configured_weights=weights_of(before), weights=weights)
+    step = _step_to_go_back_to(recording)
+    configs = ConfigHistory(recording)
+    of_the_step = configs.load(configs.recorded(step)) if step < recording.checkpoint_step() else before
+    rewind = plan_rewind(recording, step, configured_weights=weights_of(of_the_step), weights=weights)
     return ChangedResume(configured, differences, rewind, refill, is_against_the_file=recorded is None)
+
+
+def _step_to_go_back_to(recording: Recording) -> int:
+    """That of the last checkpoint on disk, since the user deletes a diverged run's. A fork keeps the step it began at."""
+    on_disk = recording.checkpoints().keys() & recording.run_dir.saved_checkpoints()
+    if not on_disk:  # They may only be out of reach. The trainer says so, and their steps still count.
+        return recording.checkpoint_step()
+    later_rewinds = [mark for mark in recording.index.marks(Rewound.topic) if mark.step > max(on_disk)]
+    return max([*on_disk, *(mark.step for mark in later_rewinds if recording.event(mark, Rewound).parent)])
 
 
 def _last_configured(recording: Recording) -> RunConfigured | None:

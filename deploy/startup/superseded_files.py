@@ -1,4 +1,4 @@
-"""Moving aside what a run made of the steps that a rewind has superseded. None of it is deleted."""
+"""Moving aside what a run made of the steps that a rewind has superseded. No result is deleted."""
 
 import shutil
 from pathlib import Path
@@ -20,6 +20,7 @@ def move_superseded_files(run_dir: RunDir, rewound: Rewound) -> Path | None:
     directories = [*run_dir.saved_evaluations().items(), *run_dir.saved_models().items()]
     later = [path for number, path in directories if number > step]
     with writing(folder):
+        run_dir.progress.unlink(missing_ok=True)  # The console and `rollbus status` would show a superseded step.
         if last_trained_step(run_dir) > step:
             shutil.copyfile(run_dir.metrics, _place_of(run_dir.metrics, run_dir, folder))
             cut_after(run_dir.metrics, step)

@@ -8,16 +8,21 @@ from pathlib import Path
 import pytest
 
 from bus.recording.best_model import read_best, write_best
+from bus.recording.catch_up import steps_to_catch_up
 from bus.recording.evaluations import read_summaries, write_summaries
 from bus.recording.reader import Recording
+from bus.recording.segments import Record
+from bus.recording.writer import RecordingWriter
 from deploy.startup.code_checksums import code_checksums
 from deploy.startup.differences import find_differences
 from deploy.startup.prepare import LauncherLock, adopt_unless_finished, prepare_run
+from deploy.startup.rewinding import configured_event, plan_changed_resume
 from deploy.startup.superseded_files import move_superseded_files
 from producers.envs.mixture import load_mixture
-from schemas.config.loading import load_config
+from schemas.config.loading import dump_config, load_config
 from schemas.config.run import demo_config_path
-from schemas.events import Evaluated, GroupFinished, Rewound, StepCommitted
+from schemas.errors import RollbusError
+from schemas.events import Evaluated, GroupFinished, Rewound, SettingChange, SettingsChanged, StepCommitted
 from schemas.runtime.mode import RunMode
 from schemas.runtime.run_dir import RunDir
 from tests.deploy.launching import EXAMPLES, assert_whole, read_metrics, recorded, rollbus, write_metrics
@@ -38,6 +43,7 @@ def demo(*overrides):
         ("sampling.max_tokens=4", "sampling.max_tokens: 3 -> 4", None),
         ("max_steps=200", "max_steps: 180 -> 200", None),
         ("env.reverse.weight=2", "env.reverse.weight: 1.0 -> 2.0", None),
+        ("env.reverse.split_by=level", 'env.reverse.split_by: unset -> "level"', None),
         ("env.reverse.at_limit=zero", 'env.reverse.at_limit: "keep" -> "zero"', "reverse"),
     ],
 )
@@ -130,6 +136,60 @@ def test_a_run_of_any_format_goes_back_to_its_checkpoint_only_if_something_chang
     assert (books["steps"], books["pending"], len(read_metrics(run_dir.path))) == (2, 0, 2)
     assert start(run_dir) == books
     assert "changes the run" not in capsys.readouterr().out
+
+
+def test_a_resume_goes_back_past_the_checkpoint_that_was_deleted_after_a_divergence(tmp_path, capsys):
+    run_dir = RunDir(shutil.copytree(DATA / "format-3", tmp_path / "run"))
+    start(run_dir, "max_steps=9", "trainer.lr=0.5")
+    shutil.rmtree(run_dir.checkpoint(4))
+
+    books = start(run_dir, "trainer.lr=1e-5")
+
+    assert "step 4 has been deleted\nit goes back to the checkpoint of step 2: 2 steps" in capsys.readouterr().out
+    assert (books["steps"], Recording(run_dir).checkpoint_step()) == (2, 2)
+    assert not steps_to_catch_up(Recording(run_dir))
+
+
+def test_another_file_of_the_same_name_is_a_change_though_no_checksum_was_recorded(tmp_path):
+    run_dir = crashed_copy(tmp_path, "format-1")
+    for folder, factor in ("old", 1), ("copy", 1), ("new", 2):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "mine.py").write_text(f"def scaled(rewards):\n    return rewards * {factor}\n")
+    old, copy, new = (
+        load_config(run_dir.config, [f"packer.advantage={tmp_path / folder}/mine.py:scaled"])
+        for folder in ("old", "copy", "new")
+    )
+    run_dir.config.write_text(dump_config(old))
+
+    assert plan_changed_resume(run_dir, copy, configured_event(copy)) is None
+    (difference,) = plan_changed_resume(run_dir, new, configured_event(new)).differences
+    assert str(difference) == "packer.advantage: the code of mine.py:scaled has changed"
+
+
+def test_the_old_value_is_the_one_that_rollbus_set_gave(tmp_path, capsys):
+    run_dir = crashed_copy(tmp_path, "format-3")
+    steered = SettingsChanged(changes=[SettingChange(step=4, key="trainer.lr", value=0.25, configured=0.002)])
+    RecordingWriter(Recording(run_dir)).begin_segment("", 0, records=[Record(0, steered)]).sync()
+
+    start(run_dir, "trainer.lr=0.1")
+
+    assert "trainer.lr: 0.25 (by `rollbus set`, and 0.002 in the config) -> 0.1" in capsys.readouterr().out
+
+
+def test_files_that_could_not_be_moved_aside_are_moved_by_the_next_launch(tmp_path):
+    run_dir = crashed_copy(tmp_path, "format-3")
+    run_dir.live.mkdir(exist_ok=True)
+    run_dir.progress.write_text('{"step": 4}')
+    obstacle = run_dir.superseded(0).parent
+    obstacle.touch()
+    with pytest.raises(RollbusError, match="superseded"):
+        start(run_dir, "trainer.lr=0.5")
+    obstacle.unlink()
+
+    start(run_dir, "trainer.lr=0.5")
+
+    assert len(read_metrics(run_dir.path)) == 2
+    assert not run_dir.progress.exists()
 
 
 def test_a_job_that_is_only_queued_says_the_cost_and_leaves_the_rest_to_its_start(tmp_path, capsys):

@@ -1,6 +1,7 @@
 """What the recorder and `submit` make of a fork that has not caught up, and the recorder of `checkpoint.keep_every`."""
 
 import asyncio
+import shutil
 from pathlib import Path
 
 import pytest
@@ -13,11 +14,14 @@ from bus.recording.segments import Record
 from bus.recording.writer import RecordingWriter
 from bus.streams import find_streams
 from consumers.recorder.service import record
+from deploy.forking.catching_up import next_replay
 from deploy.forking.making import make_fork
+from deploy.startup.prepare import LauncherLock
 from deploy.startup.rewinding import configured_event, plan_changed_resume
 from schemas.config.loading import load_config
 from schemas.errors import RunError, first_error
 from schemas.events import DamageFound
+from schemas.runtime.mode import RunMode
 from schemas.runtime.run_dir import RunDir
 from schemas.runtime.tasks import background
 from tests.waiting import eventually
@@ -52,6 +56,31 @@ def test_a_change_takes_no_fork_back_before_its_step(parent):
     config = load_config(fork.config, ["trainer.lr=0.5"])
 
     assert plan_changed_resume(fork, config, configured_event(config)) is None
+
+
+@pytest.mark.parametrize("loss", ["reported as damaged", "deleted"])
+def test_nor_does_it_when_the_fork_has_lost_the_checkpoint_of_its_step(parent, loss):
+    fork = RunDir(parent.path.with_name("fork"))
+    make_fork(parent, 6, fork, [])
+    if loss == "deleted":
+        shutil.rmtree(fork.checkpoint(6))
+    else:
+        report = DamageFound(path=fork.relative(fork.checkpoint(6)), problem="a bit is flipped")
+        RecordingWriter(Recording(fork)).append([Record(0, report)])
+    config = load_config(fork.config, ["trainer.lr=0.5"])
+
+    planned = plan_changed_resume(fork, config, configured_event(config))
+
+    assert planned is None or planned.rewind.step == 6
+
+
+def test_a_run_that_cannot_catch_up_names_the_fork_that_can_go_on(parent):
+    fork = RunDir(parent.path.with_name("fork"))
+    config = make_fork(parent, 5, fork, [])
+    shutil.rmtree(fork.payloads)
+
+    with LauncherLock(fork) as lock, pytest.raises(RunError, match=f"`rollbus fork {fork.path} --step 4 --out NEW`"):
+        next_replay(config, fork, RunMode("train", config.max_steps), lock, on_gpus=False)
 
 
 async def test_the_recorder_keeps_the_checkpoints_of_keep_every(parent, broker):
