@@ -24,6 +24,7 @@ from schemas.runtime.run_dir import RunDir
 logger = logging.getLogger("rollbus.monitor")
 
 _WRITE_INTERVAL_S = 0.25
+_COMING_CHANGES_SHOWN = 5
 _RECENT_STEPS = 20
 _LONG_ENOUGH_TO_JUDGE_S = 5
 
@@ -100,10 +101,11 @@ async def monitor(service: Service[Ledger], config: RunConfig) -> None:
 
 
 def _changed_settings(ledger: Ledger, config: RunConfig) -> list[str]:
-    """Describe the changes that the next step to be trained has, and those that are still to come."""
+    """Describe the changes that the next step to be trained has, and the first of those that are still to come."""
     step = (ledger.trained.step if ledger.trained else 0) + 1
     to_come = [change for change in standing_changes(config, ledger.settings) if change.step > step]
-    return [describe_change(change) for change in (*changes_at(config, ledger.settings, step), *to_come)]
+    soonest = sorted(to_come, key=lambda change: change.step)[:_COMING_CHANGES_SHOWN]
+    return [describe_change(change) for change in (*changes_at(config, ledger.settings, step), *soonest)]
 
 
 def _truncation(trained: StepTrained | None) -> tuple[int, float] | None:

@@ -24,6 +24,7 @@ from schemas.events import (
     RosterChanged,
     RunFinished,
     SetAside,
+    SettingsChanged,
     StepCommitted,
     StepTrained,
     WeightsPublished,
@@ -105,6 +106,9 @@ def _for_a_new_broker(event: Event) -> Event | None:
             return None
         case RosterChanged():
             return None  # Its addresses may be anybody's by now. An engine that is still there joins again.
+        case SettingsChanged():
+            # The run may have another config by now. A command that still waits asks again.
+            return replace(event, request=None)
         case WeightsPublished():
             return replace(event, withdrawn=True)
         case DropsCommitted():

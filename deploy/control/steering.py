@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -22,12 +23,18 @@ from schemas.events.steering import SettingsAnswer, SettingsRequest
 from schemas.runtime.live import config_in_use
 from schemas.runtime.mode import resolve_mode
 from schemas.runtime.run_dir import RunDir
+from schemas.runtime.tasks import background
 
+_STATUS_POLL_S = 1.0
 _NO_SETTINGS = SettingsChanged(changes=[])
 
 
 class SteeringTimeout(RunError):
     retryable = True
+
+
+class _RunStopped(Exception):
+    pass
 
 
 async def set_settings(run_dir: RunDir, assignments: Sequence[str], step: int | None, timeout_s: float) -> list[str]:
@@ -45,11 +52,16 @@ async def set_settings(run_dir: RunDir, assignments: Sequence[str], step: int | 
     deadline = time.monotonic() + timeout_s
     while True:
         try:
-            async with open_log(config.bus, run_dir, timeout_s) as log:
+            async with background(_fail_once_stopped(run_dir)), open_log(config.bus, run_dir, timeout_s) as log:
                 settings, answer = await _ask(log, run_dir, request, deadline)
             return list(_answer_lines(config, settings, answer))
-        except LogReplaced:  # The new log has the request or its answer only if that was recorded.
+        except LogReplaced:  # The new log has no open request, and has the answer only if that was recorded.
             await asyncio.sleep(POLL_S)
+        except _RunStopped:
+            settings = _recorded_settings(run_dir)
+            if (recorded := _answer_to(request, settings)) and recorded.made:
+                return [*_answer_lines(config, settings, recorded), "the run has stopped since"]
+            raise RunError("the run stopped before it made the change, so nothing has changed") from None
 
 
 def list_changes(run_dir: RunDir) -> list[str]:
@@ -62,9 +74,16 @@ def list_changes(run_dir: RunDir) -> list[str]:
         describe_change(change) + ("" if change in standing else ", which a resume's config has overridden")
         for change in sorted(settings.changes, key=lambda each: each.step)
     ]
-    if settings.request:
-        lines.append(f"a request to change {', '.join(settings.request.values)} waits for a packer")
     return lines or ["`rollbus set` has changed nothing in this run"]
+
+
+async def _fail_once_stopped(run_dir: RunDir) -> None:
+    """A call to the broker would outlast the run by `bus.timeout_s`."""
+    while True:
+        await asyncio.sleep(_STATUS_POLL_S)
+        with suppress(OSError):  # A hiccup of the file system is no stop.
+            if not (await asyncio.to_thread(read_status, run_dir)).running:
+                raise _RunStopped
 
 
 async def _ask(

@@ -59,10 +59,20 @@ def follow_weights(ledger: Ledger, config: RunConfig, last_step: int) -> int | T
     present = order.stages[-1].weights if order else weights_of(config)
     matching = next((step for step in steps if wanted[step] == present), None)
     # A drop frees a place in an earlier step, which is no reason to go back on an order that groups already have.
-    is_under_way = order is not None and ledger.opened > order.stages[-1].first_group
-    if matching is None or (matching > next_step and not is_under_way):
+    if matching is None or (matching > next_step and not _has_begun(ledger, config, matching)):
         return TaskOrder.of(order, weights_of(config)).with_weights(wanted[next_step], ledger.opened)
     return next((step - 1 for step in steps if step > matching and wanted[step] != present), last_step)
+
+
+def _has_begun(ledger: Ledger, config: RunConfig, step: int) -> bool:
+    """Whether the present order, which has the weights of `step`, was made for that step, and groups have it.
+
+    It may instead be an older one, to whose weights a later change returns. The order before it tells which.
+    """
+    stages = ledger.task_order.stages if ledger.task_order else []
+    if len(stages) < 2 or ledger.opened <= stages[-1].first_group:
+        return False
+    return stages[-2].weights == weights_of(config_at(config, ledger.settings, step - 1))
 
 
 def _last_step_to_fill(ledger: Ledger, packer: PackerConfig, last_step: int) -> int | None:

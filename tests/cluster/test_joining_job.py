@@ -1,5 +1,6 @@
 """An inference job that joins a training job."""
 
+import re
 import subprocess
 import sys
 
@@ -32,8 +33,9 @@ def test_a_job_of_two_nodes_joins_serves_and_is_cancelled_and_the_run_loses_noth
     finally:
         subprocess.run(["scancel", joining.id])
     joining.wait()
-    left_at = len(run.metrics)
-    run.wait_until(lambda: len(run.metrics) >= left_at + 3, "steps without that job")
+    changed = output_of(sys.executable, "-m", "deploy", "set", run.out, "trainer.lr=1e-5")
+    first = int(re.search(r"from step (\d+)", changed)[1])
+    run.wait_until(lambda: len(run.metrics) >= first + 1, "steps without that job, at another rate")
     output_of("scancel", run.id)
     run.wait()
 
@@ -41,4 +43,5 @@ def test_a_job_of_two_nodes_joins_serves_and_is_cancelled_and_the_run_loses_noth
     departures = {each.name: each.reason for roster in rosters for each in roster.departures}
     assert (departures, rosters[-1].engines) == (dict.fromkeys(NAMES, "drained"), []), joining.log
     assert not joining.survivors()
+    assert run.metrics[first - 2]["lr"] > 1e-5 >= run.metrics[first - 1]["lr"]
     assert_nothing_lost_and_on_policy(run)

@@ -20,7 +20,7 @@ from deploy.control.steering import SteeringTimeout, set_settings
 from deploy.startup.replay import prepare_replay
 from schemas.config.loading import dump_config, load_config
 from schemas.config.run import demo_config_path
-from schemas.errors import ConfigError
+from schemas.errors import ConfigError, RunError
 from schemas.events import GroupFinished, SettingsChanged, StepCommitted
 from schemas.runtime.entrypoint import service_command
 from schemas.runtime.heartbeat import Heartbeat
@@ -117,6 +117,15 @@ async def test_a_request_that_no_packer_answers_is_withdrawn(live, run_dir):
         await service.reach(await service.log.streams.last_sequence())
 
     assert service.ledger.settings in (None, SettingsChanged(changes=[]))
+
+
+async def test_a_command_that_waits_ends_with_the_run(live, run_dir):
+    async with live() as (service, _):
+        command = asyncio.create_task(set_settings(run_dir, ["trainer.lr=0.5"], None, 600))
+        await service.until(lambda: service.ledger.settings)
+
+    with pytest.raises(RunError, match="the run stopped before it made the change"):
+        await asyncio.wait_for(command, 60)
 
 
 def test_a_service_reads_the_config_that_its_launcher_adopted_for_as_long_as_that_lives(run_dir, monkeypatch):

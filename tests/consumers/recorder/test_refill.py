@@ -15,8 +15,9 @@ from bus.recording.writer import RecordingWriter
 from consumers.recorder.refill import plan_refill
 from consumers.recorder.trimming import Retention
 from schemas.errors import RecordingError
-from schemas.events import DamageFound, PauseSet, RunFinished
+from schemas.events import DamageFound, PauseSet, RunFinished, SettingChange, SettingsChanged
 from schemas.events.roster import JoinedEngine, RosterChanged
+from schemas.events.steering import SettingsRequest
 from schemas.runtime.mode import ReplayPlan
 from tests.bus import histories as h
 
@@ -235,3 +236,13 @@ def test_a_refill_trusts_no_address_of_an_engine_that_had_joined(run_dir, writer
     ledger, _ = refill(run_dir)
 
     assert (ledger.roster, ledger.paused) == (None, True)
+
+
+def test_a_refill_keeps_the_changed_settings_and_forgets_a_request_that_had_no_answer(run_dir, writer):
+    changes = [SettingChange(step=3, key="trainer.lr", value=0.5, configured=0.002)]
+    request = SettingsRequest(id="a", values={"trainer.lr": 9.0})
+    writer.append([Record(0, SettingsChanged(changes=changes, request=request))])
+
+    ledger, _ = refill(run_dir)
+
+    assert ledger.settings == SettingsChanged(changes=changes)

@@ -125,3 +125,23 @@ def test_a_drop_does_not_take_back_new_weights_and_a_rewind_does():
     drops = [GroupDropped(group=group, env="other", task=0, reason="timeout", detail="") for group in (0, 1)]
     assert after(opened("a", 4), order, opened("a", 4, 5), *drops) == 100
     assert after(order).stages[-1].weights["other"] == 1
+
+
+def test_weights_that_hold_for_fewer_steps_than_the_lag_are_not_skipped():
+    overrides = ["packer.groups_per_step=4", "packer.max_policy_lag=8", "env.other.type=reverse_digits"]
+    config, ledger = load_config(demo_config_path(), overrides), Ledger()
+    schedule = {2: 3.0, 4: 9.0, 6: 3.0}
+    changes = [SettingChange(step=at, key="env.other.weight", value=to, configured=1.0) for at, to in schedule.items()]
+
+    def apply(event):
+        ledger.apply(ledger.sequence + 1, event.subject, event)
+
+    apply(SettingsChanged(changes=changes))
+    apply(serving(0))
+    for first in range(0, 28, 4):
+        if not isinstance(order := follow_weights(ledger, config, 100), int):
+            apply(order)
+        apply(opened("a", first, first + 4))
+
+    stages = [(stage.first_group, stage.weights["other"]) for stage in ledger.task_order.stages]
+    assert stages == [(0, 1), (4, 3), (12, 9), (20, 3)]
