@@ -151,7 +151,7 @@ class Fleet:
         if unit.in_rotation:
             return state
         label = unit.settled.label if unit.routed and unit.settled else None
-        problem = state.problem or ("it is draining" if unit.draining else "it is getting the current weights")
+        problem = state.problem or unit.why_out
         return replace(state, label=label if label in self._run_labels else None, paused_s=0.0, problem=problem)
 
     # One unit's loop.

@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from consumers.engine_admin.client import AdminClient, EngineStatus
 from schemas.config.inference import PauseMode
 from schemas.errors import EngineError
+from schemas.events.roster import CATCHING_UP
 
 logger = logging.getLogger("rollbus.engine_admin")
 _UNSET_LABEL = "default"
 """vLLM's label until one is set."""
+_TOO_SLOW_AFTER = 3
 
 
 @dataclass(frozen=True)
@@ -212,6 +214,8 @@ class JoinedUnit(Unit):
         self.draining = False
         self.routed = False
         """Whether the router may have it in its list."""
+        self._outdated: set[str] = set()
+        """The weights that it has loaded too late since it was last admitted. It stops growing at `_TOO_SLOW_AFTER`."""
 
     @property
     def in_rotation(self) -> bool:
@@ -227,9 +231,22 @@ class JoinedUnit(Unit):
         label = self.settled.label if self.settled and super().in_rotation else None
         is_current = wanted is not None and label == wanted.label
         self.admitted = is_current or (self.admitted and label in run_labels)
+        if self.admitted:
+            self._outdated.clear()
+        elif self.loaded and self.loaded != wanted and len(self._outdated) < _TOO_SLOW_AFTER:
+            self._outdated.add(self.loaded.label)
+
+    @property
+    def why_out(self) -> str:
+        """Why it gets no requests although it is well."""
+        if self.draining:
+            return "it is draining"
+        if len(self._outdated) >= _TOO_SLOW_AFTER:
+            return "it takes longer to load weights than the run takes over a step, so it never has the newest"
+        return CATCHING_UP
 
     def snapshot(self) -> object:
-        return super().snapshot(), self.admitted, self.draining, self.routed, self.is_ready_for_requests
+        return super().snapshot(), self.admitted, self.draining, self.routed, self.is_ready_for_requests, self.why_out
 
 
 async def all_of(calls: Sequence[Awaitable[object]]) -> None:

@@ -52,7 +52,7 @@ class DropWatch:
                     heapq.heappush(self._unknown, group)
             case GroupFinished() if self._ledger.finished.get(event.group) is event:
                 self._add(event.group, None)
-            case GroupDropped() if event.reason not in SKIP_REASONS and self._ledger.failed.get(event.group) is event:
+            case GroupDropped() if self._ledger.failed.get(event.group) is event and self._counts(event):
                 self._add(event.group, Drop(event.group, event.reason, event.detail))
             case DropsCommitted() | StepCommitted():
                 self._outcomes.update({drop.group: drop for drop in event.drops if drop.group in self._outcomes})
@@ -72,6 +72,12 @@ class DropWatch:
             self._limit(drops, len(latest), "max_drop_fraction")
         except NoSignalLeft:
             self._limit([drop for drop in as_opened if drop], len(as_opened), "max_drop_fraction")
+
+    def _counts(self, dropped: GroupDropped) -> bool:
+        """A skip is no fault, and an engine that has joined is dismissed for its bad replies."""
+        if self._ledger.roster and (blamed := dropped.blamed):
+            return any(engine.name in blamed for engine in self._ledger.engines if not engine.joined)
+        return dropped.reason not in SKIP_REASONS
 
     def _is_known(self, group: int, verdicts: Mapping[int, AcceptedGroup | Drop]) -> bool:
         if group in self._ledger.finished:

@@ -5,6 +5,7 @@ from bus.ledger import Ledger
 from bus.service import Service
 from consumers.packer.batch_publisher import BatchPublisher, CommittedPayloadLost
 from consumers.packer.committer import Committer
+from consumers.packer.faulty_engines import dismiss_faulty_engines
 from consumers.packer.group_columns import GroupColumns
 from consumers.packer.steering import answer_requests, retire_overridden
 from consumers.packer.updates import UpdateSplitter
@@ -13,7 +14,8 @@ from schemas.runtime.tasks import background
 
 
 async def pack(service: Service[Ledger], config: RunConfig) -> None:
-    async with background(answer_requests(service, config), retire_overridden(service, config)):
+    chores = answer_requests(service, config), retire_overridden(service, config), dismiss_faulty_engines(service)
+    async with background(*chores):
         await _commit_and_build(service, config)
 
 

@@ -16,7 +16,7 @@ from schemas.config.run import RunConfig
 from schemas.engine_joining import joining_proof
 from schemas.errors import EngineError, RunError
 from schemas.events import EnginesReported, RunConfigured
-from schemas.events.roster import Departure, JoinedEngine, by_unit
+from schemas.events.roster import CATCHING_UP, Departure, JoinedEngine, by_unit
 from schemas.runtime.live import EngineAddress
 from schemas.runtime.tasks import background
 
@@ -31,6 +31,8 @@ class _Unit:
     is_leaving: bool = False
     is_listed: bool = False
     is_serving: bool = False
+    problem: str | None = None
+    """The last that the user was told of."""
 
     @property
     def names(self) -> list[str]:
@@ -149,11 +151,16 @@ class Membership:
         waiting = [unit for unit in self._units if unit.is_listed and not unit.is_serving]
         report = await log.last(EnginesReported.topic) if waiting else None
         states = report.event.engines if report and isinstance(report.event, EnginesReported) else []
-        labels = {state.name: state.label for state in states}
+        by_name = {state.name: state for state in states}
         for unit in waiting:
-            if label := labels.get(unit.names[0]):
+            if not (state := by_name.get(unit.names[0])):
+                continue
+            if state.label:
                 unit.is_serving = True
-                unit.say(f"serving {label}")
+                unit.say(f"serving {state.label}")
+            elif state.problem not in (None, CATCHING_UP, unit.problem) and not unit.is_leaving:
+                unit.problem = state.problem
+                unit.say(f"not serving yet: {state.problem}")
 
 
 def _entries(run: LiveRun, unit: Sequence[EngineAddress]) -> list[JoinedEngine]:

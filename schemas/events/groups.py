@@ -116,6 +116,13 @@ class GroupDropped(BaseEvent, frozen=True, kw_only=True):
     engines: list[str] = []
     """The names of the engines that had answered its requests."""
 
+    @property
+    def blamed(self) -> list[str]:
+        """The engines whose reply was bad, if that is why it was dropped. `detail` begins with their names."""
+        if self.reason not in ("bad_reply", "bad_routes"):
+            return []
+        return [name for name in self.detail.partition(": ")[0].split(", ") if name in self.engines]
+
 
 SKIPPED_EASY = "skipped_easy"
 SKIPPED_HARD = "skipped_hard"

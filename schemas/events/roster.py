@@ -9,6 +9,8 @@ from schemas.engine_names import NAME_PATTERN
 from schemas.events.base import BaseEvent
 
 EngineName = Annotated[str, Meta(pattern=NAME_PATTERN)]
+CATCHING_UP = "it is getting the current weights"
+"""The `problem` in the state of an engine that has joined, while nothing is wrong with it."""
 
 
 class JoinedEngine(Struct, frozen=True, kw_only=True):

@@ -83,7 +83,7 @@ class Progress(msgspec.Struct, frozen=True, kw_only=True):
     ended_because: str = ""
     """Why the run ends before `max_steps`, if it does."""
     warnings: list[str] = []
-    """The latest damaged files, and the latest steps that could not train."""
+    """The latest damaged files, engines that gave a bad reply, and steps that could not train."""
     changed_settings: list[str] = []
     """A line for each change of `rollbus set` that the next step has, or that is still to come."""
 

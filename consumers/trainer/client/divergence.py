@@ -3,9 +3,10 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from schemas.config.steering import describe_change
 from schemas.engine_api import NOT_FINITE
 from schemas.errors import RunError
-from schemas.events import EngineState, Event, GroupDropped, GroupFinished
+from schemas.events import EngineState, Event, GroupDropped, GroupFinished, SettingChange
 from schemas.runtime.run_dir import RunDir
 
 _GROUPS_IN_A_ROW = 32
@@ -21,8 +22,8 @@ class Diverged(RunError):
         self.step = step
 
 
-def explain(symptom: str, step: int, run_dir: RunDir) -> RunError:
-    """Word the error that ends a run whose weights may be bad from `step` on."""
+def explain(symptom: str, step: int, run_dir: RunDir, changes: Sequence[SettingChange] = ()) -> RunError:
+    """Word the error that ends a run whose weights may be bad from `step` on. `changes` are those that it has now."""
     checkpoints = run_dir.saved_checkpoints()
     good = [path for number, path in checkpoints.items() if number < step]
     bad = [str(path) for number, path in checkpoints.items() if number >= step]
@@ -34,6 +35,11 @@ def explain(symptom: str, step: int, run_dir: RunDir) -> RunError:
     else:
         delete = f"delete {' and '.join(bad)}, and " if bad else ""
         way_on = f"The last good checkpoint is {good[-1]}. {cure}; then {delete}resume the run"
+    if steered := [change for change in changes if change.key.startswith("trainer.")]:
+        way_on += (
+            f". Note that `rollbus set` has made {', '.join(map(describe_change, steered))}. A resume keeps such a change "
+            "unless its config has a new value for the key, and a fork from before the change does not have it"
+        )
     return RunError(f"the run has diverged: {symptom}. {way_on}")
 
 
@@ -72,8 +78,8 @@ class NonFiniteReplies:
     def __init__(self) -> None:
         self._in_a_row = 0
         self._first_step = 0
-        self._in_every_group: set[str] = set()
-        """The engines that each of those groups used."""
+        self._blamed: set[str] = set()
+        """The engines that gave those numbers, as far as their replies had names."""
 
     def note(self, event: Event, served_step: int | None, engines: Sequence[EngineState] = ()) -> None:
         """Count a new entry of the log. Raises `Diverged`, unless the fault may be in some of the `engines` alone."""
@@ -81,14 +87,20 @@ class NonFiniteReplies:
             self._in_a_row = 0
         elif isinstance(event, GroupDropped) and event.reason == "bad_reply" and NOT_FINITE in event.detail:
             if not self._in_a_row:
-                self._first_step, self._in_every_group = served_step or 0, set(event.engines)
+                self._first_step, self._blamed = served_step or 0, set()
             self._in_a_row += 1
-            self._in_every_group.intersection_update(event.engines)
-            serving = {engine.name for engine in engines if engine.label}
-            has_a_suspect = self._in_every_group and not self._in_every_group.issuperset(serving)
-            if self._in_a_row >= _GROUPS_IN_A_ROW and not has_a_suspect:
+            self._blamed.update(event.blamed)
+            if self._in_a_row >= _GROUPS_IN_A_ROW and not self._has_suspects(engines):
                 raise Diverged(
                     f"the engines' logits were not finite for {self._in_a_row} groups in a row, with the weights of "
                     f"step {self._first_step} or later. The last of those groups: {event.detail.rstrip('.')}",
                     self._first_step,
                 )
+
+    def _has_suspects(self, engines: Sequence[EngineState]) -> bool:
+        """Whether half of the engines that serve, or of the run's own, have given no such numbers."""
+        serving = {engine.name for engine in engines if engine.label}
+        own = serving - {engine.name for engine in engines if engine.joined}
+        return bool(self._blamed) and any(
+            names and 2 * len(names & self._blamed) <= len(names) for names in (serving, own)
+        )

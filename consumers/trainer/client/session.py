@@ -134,7 +134,7 @@ class TrainerSession:
                     self._close()
             except Diverged as diverged:
                 step = self.trained_step if diverged.step is None else diverged.step
-                raise explain(str(diverged), step, self.run_dir) from None
+                raise explain(str(diverged), step, self.run_dir, self._settings.changes) from None
 
     def _close(self) -> None:
         """Wait until everything is written and announced, and after the last step end the run."""

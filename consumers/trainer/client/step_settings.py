@@ -2,9 +2,9 @@
 
 from bus.log import Log
 from schemas.config.run import RunConfig
-from schemas.config.steering import config_at, config_with
+from schemas.config.steering import changes_at, config_at
 from schemas.errors import RunError
-from schemas.events import BatchesBuilt, SettingsChanged
+from schemas.events import BatchesBuilt, SettingChange, SettingsChanged
 from schemas.runtime.live import note_loop_follows_settings
 from schemas.runtime.mode import RunMode
 from schemas.runtime.run_dir import RunDir
@@ -14,6 +14,8 @@ class StepSettings:
     def __init__(self, config: RunConfig, run_dir: RunDir, mode: RunMode, rank: int) -> None:
         self.config = config
         """Of the step that was handed out last."""
+        self.changes: list[SettingChange] = []
+        """Those of `rollbus set` that are in `config`."""
         self.last_step = mode.last_step
         """The step after which the run ends, unless a later step changes that."""
         self.planned_last_step = mode.last_step
@@ -28,16 +30,20 @@ class StepSettings:
         """Take up the changes that `step` had. No later request alters those, so the ranks may ask at different times."""
         entry = await log.last(SettingsChanged.topic)
         settings = entry.event if entry and isinstance(entry.event, SettingsChanged) else None
-        self.config = config_at(self._launched, settings, step)
+        self._take_up(settings, step)
         self.planned_last_step = self._mode.steered_last_step(settings)
         if not self._mode.replay:  # A replay has its changes in its manifests alone.
             self.last_step = self.config.max_steps
 
     def begin(self, built: BatchesBuilt) -> None:
-        self.config = config_with(self._launched, built.settings, built.step)
+        self._take_up(SettingsChanged(changes=built.settings), built.step)
         self.last_step = max(self.config.max_steps, built.step)
         if self._mode.replay:
             self.last_step = min(self.last_step, self._mode.last_step)
+
+    def _take_up(self, settings: SettingsChanged | None, step: int) -> None:
+        self.config = config_at(self._launched, settings, step)
+        self.changes = changes_at(self._launched, settings, step)
 
     def read(self) -> RunConfig:
         """Give `config` to the training loop. That tells `rollbus set` that a user's loop follows its changes."""

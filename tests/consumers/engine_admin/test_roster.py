@@ -40,6 +40,23 @@ async def test_an_engine_that_loads_slowly_holds_nothing_back_and_gets_requests_
         assert set(served) == {2}
 
 
+async def test_an_engine_that_is_always_a_step_behind_is_told_why_it_gets_no_requests(joined, router):
+    async with joined() as service, joinable_run(service, router) as run:
+        slow = await run.engine("joined-1-0")
+        load = slow.hold("collective_rpc")
+        await run.list(slow)
+        for step in 2, 3, 4:
+            await eventually(lambda step=step: sum(path == "collective_rpc" for path, *_ in slow.requests) == step - 1)
+            await run.publish_weights(step)
+            await run.until_it_serves(run.own, step)
+            finishing, load = load, slow.hold("collective_rpc")
+            finishing.set()
+
+        await eventually(lambda: "longer to load weights" in run.state(slow).problem)
+        load.set()
+        await run.until_it_serves(slow, 4)
+
+
 async def test_a_group_joins_a_paused_run_as_one_unit_and_stays_paused(joined, router):
     async with joined() as service, joinable_run(service, router) as run:
         await service.reach(await run.log.publish(PauseSet(paused=True)))

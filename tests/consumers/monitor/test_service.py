@@ -7,7 +7,7 @@ from bus.ledger import Ledger
 from bus.log import Entry
 from consumers.monitor.service import _summarise, monitor
 from deploy.console.lines import engine_lines
-from schemas.events import DamageFound, EnginesReported, EngineState, PauseSet
+from schemas.events import DamageFound, EnginesReported, EngineState, GroupDropped, PauseSet
 from schemas.runtime.live import read_progress
 from schemas.runtime.tasks import background
 from tests.bus.histories import dropped, opened, publish, read_log, trained
@@ -37,16 +37,19 @@ async def test_the_summary_follows_the_log_and_its_rates_leave_out_a_pause(joine
     assert (paused.tokens_per_s, paused.seconds_left) == (None, None)
 
 
-async def test_damage_skipped_updates_and_empty_steps_become_warnings(joined, run_dir):
+async def test_damage_bad_replies_skipped_updates_and_empty_steps_become_warnings(joined, run_dir):
     async with joined() as service:
         await service.log.publish(DamageFound(path="checkpoints/step_000002", problem="a file is cut", mended=True))
         await eventually(lambda: DamageFound.topic in service.ledger.last)
         async with background(monitor(service, service.config)):
             await eventually(lambda: read_progress(run_dir))
+            nan = GroupDropped(group=0, env="e", task=0, reason="bad_reply", detail="e-1: NaN", engines=["e-0", "e-1"])
+            await publish(service.log, [nan, nan])
             await publish(service.log, [trained(1, tokens=5), trained(2, update_skipped=1), trained(3, tokens=0)])
             await eventually(lambda: read_progress(run_dir).step == 3)
 
-    damage, skipped, empty = read_progress(run_dir).warnings
+    damage, reply, skipped, empty = read_progress(run_dir).warnings
+    assert reply == "group 0 was dropped for the reply of e-1: NaN"
     assert damage == "a file is cut"
     assert skipped.startswith("step 2 skipped an update")
     assert empty.startswith("step 3 had no token")

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from consumers.trainer.client.divergence import Diverged, NonFiniteReplies, explain
 from schemas.engine_api import NOT_FINITE
 from schemas.errors import RunError
-from schemas.events import EngineState, GroupDropped
+from schemas.events import EngineState, GroupDropped, SettingChange
 from tests.consumers.trainer.sessions import writing
 from tests.groups import fake_group
 from tests.waiting import eventually
@@ -67,12 +67,20 @@ def test_a_task_that_overflows_by_itself_is_no_divergence(run_dir):
 
     run_dir.checkpoint(5).mkdir(parents=True)
     assert str(explain("NaN", raised.value.step, run_dir)).endswith("; then resume the run")
+    raised_rate = [SettingChange(step=6, key="trainer.lr", value=0.5, configured=0.002)]
+    assert "has made trainer.lr = 0.5 from step 6" in str(explain("NaN", 7, run_dir, raised_rate))
 
 
-def test_one_engine_that_gives_nan_is_no_divergence_until_another_does():
-    replies, engines = NonFiniteReplies(), [EngineState(name, "7-0000abcd") for name in ("engine-0", "engine-1")]
-    for _ in range(100):
-        replies.note(replace(NAN_REPLY, engines=["engine-1"]), 7, engines)
+def test_engines_that_give_nan_are_no_divergence_until_most_of_the_runs_own_do():
+    names = ["engine-0", "engine-1", "engine-2", *(f"joined-1-{rank}" for rank in range(4))]
+    engines = [EngineState(name, "7-0000abcd", joined="joined" in name) for name in names]
+    replies = NonFiniteReplies()
+
+    def nan_from(name):  # Each group has had answers from every engine, as under round robin.
+        return replace(NAN_REPLY, engines=names, detail=f"{name}: {NAN_REPLY.detail}")
+
+    for name in names[2:] * 20:
+        replies.note(nan_from(name), 7, engines)
 
     with pytest.raises(Diverged):
-        replies.note(replace(NAN_REPLY, engines=["engine-0"]), 7, engines)
+        replies.note(nan_from("engine-0"), 7, engines)
