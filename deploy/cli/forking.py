@@ -23,7 +23,10 @@ if TYPE_CHECKING:
 )
 @click.option("--no-run", is_flag=True, help="Only prepare NEW, for `rollbus submit` or `run`. It trains nothing.")
 @set_option
-def fork(directory: Path, step: int, out: Path, no_run: bool, overrides: Sequence[str]) -> None:
+@click.option(
+    "--unset", multiple=True, metavar="KEY", help="Leave out a key or a section, such as teacher or env.NAME."
+)
+def fork(directory: Path, step: int, out: Path, no_run: bool, overrides: Sequence[str], unset: Sequence[str]) -> None:
     """Go on from any step of a run, in a new run.
 
     NEW has the weights, the optimiser's state, the settings and the place in the data that DIR had after the step,
@@ -39,7 +42,8 @@ def fork(directory: Path, step: int, out: Path, no_run: bool, overrides: Sequenc
     from schemas.runtime.run_dir import RunDir
 
     run_dir = RunDir(out)
-    config = make_fork(RunDir(directory), step, run_dir, overrides, check=None if no_run else _check_this_machine)
+    check = None if no_run else _check_this_machine
+    config = make_fork(RunDir(directory), step, run_dir, overrides, unset=unset, check=check)
     if not no_run:
         sys.exit(launch(config, run_dir, resolve_mode(run_dir, config.max_steps)))
     was_a_gpu_job = RunDir(directory).job_script.exists() and config.slurm.gpus_per_node > 0

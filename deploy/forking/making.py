@@ -42,6 +42,7 @@ def make_fork(
     out: RunDir,
     overrides: Sequence[str],
     *,
+    unset: Sequence[str] = (),
     check: Callable[[RunConfig], None] | None = None,
 ) -> RunConfig:
     """Write the fork of `parent_dir` at `step`, say what it changes, and return its config.
@@ -51,7 +52,7 @@ def make_fork(
     parent = History(parent_dir, _warn)
     _check_request(parent, step, out)
     cut = find_cut(parent.recording, step)
-    settings = fork_settings(cut, overrides)
+    settings = fork_settings(cut, overrides, unset)
     check_settings(cut, settings)
     if check:
         check(settings.config)

@@ -16,6 +16,7 @@ from schemas.config.loading import dump_config, dump_shareable_config, load_conf
 from schemas.config.run import RunConfig
 from schemas.config.steering import config_at
 from schemas.config.toml_text import parse_toml
+from schemas.errors import ConfigError
 from schemas.events import RunConfigured, SettingsChanged
 
 Table = dict[str, Any]
@@ -39,7 +40,7 @@ class ForkSettings:
     """What the parent changed after the fork's step, and the fork does not have."""
 
 
-def fork_settings(cut: Cut, overrides: Sequence[str]) -> ForkSettings:
+def fork_settings(cut: Cut, overrides: Sequence[str], unset: Sequence[str] = ()) -> ForkSettings:
     """Work out the fork's config. It begins with `config.toml`, which has what a recording leaves out, such as secrets."""
     configs = ConfigHistory(cut.parent)
     source = configs.recorded(cut.settings_step)
@@ -54,7 +55,7 @@ def fork_settings(cut: Cut, overrides: Sequence[str]) -> ForkSettings:
     today = config_at(present, cut.parent.control().settings, max(cut.parent.committed_step(), cut.step))
     if inherited.trainer.lr_decay == "constant" or inherited.max_steps <= cut.step:  # No schedule depends on it.
         inherited = inherited.model_copy(update={"max_steps": max(inherited.max_steps, today.max_steps)})
-    config = parse_config(dump_config(inherited), _IN_THE_WORKING_DIRECTORY, overrides)
+    config = parse_config(tomli_w.dumps(_without(_table(inherited), unset)), _IN_THE_WORKING_DIRECTORY, overrides)
     decided = {each.key for each in all_differences(inherited, config)}
     return ForkSettings(
         recorded=recorded,
@@ -91,6 +92,18 @@ def _steered(cut: Cut) -> SettingsChanged | None:
 
 def _table(config: RunConfig) -> Table:
     return parse_toml(dump_config(config))
+
+
+def _without(table: Table, keys: Sequence[str]) -> Table:
+    """Take the dotted `keys` out of `table`, and return it. TOML has no value with which `--set` could do that."""
+    for key in keys:
+        *sections, last = key.split(".")
+        section: Any = table
+        for name in sections:
+            section = section.get(name) if isinstance(section, dict) else None
+        if not isinstance(section, dict) or section.pop(last, None) is None:
+            raise ConfigError(f"--unset {key!r:.200}: the run has no such setting at that step")
+    return table
 
 
 def _undone(present: Table, *, then: Table, latest: Table) -> Table:

@@ -362,6 +362,18 @@ def test_a_run_of_an_earlier_format_can_be_forked(tmp_path, name):
     assert replay.config.trainer.lr == 0.002
 
 
+def test_a_fork_can_leave_out_a_key_or_a_section(tmp_path):
+    parent, out = copy_of("format-2", tmp_path), RunDir(tmp_path / "fork")
+    command = "fork", parent.path, "--step=2", "--out", out.path, "--no-run"
+
+    assert "--unset 'teacher.name.x': the run has no such" in rollbus(*command, "--unset=teacher.name.x", code=2)
+    output = rollbus(*command, "--unset=teacher", "--unset=trainer.loss.distill_coef")
+
+    config = load_config(out.config)
+    assert (config.teacher, config.trainer.loss.distill_coef) == (None, 0)
+    assert "trainer.loss.distill_coef: 0.5 -> 0" in output
+
+
 def test_sampling_by_difficulty_knows_only_the_rewards_before_the_fork(tmp_path):
     parent = copy_of("format-2", tmp_path)
     made, _ = fork(parent, 2)
