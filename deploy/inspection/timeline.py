@@ -44,6 +44,7 @@ _SHOWN = (
     RosterChanged,
     Rewound,
 )
+_ROSTER_WAS_LOST = "it has not been listed since the run or its log last restarted"
 _STEP_METRICS = ("reward_mean", "loss", "grad_norm", "mismatch_kl", "route_disagreement", "policy_lag")
 
 
@@ -115,7 +116,7 @@ class _Follower:
         reasons = {departure.name: departure.reason for departure in event.departures}
         for name in before:
             if name not in self._roster:
-                yield {"kind": "left", "engine": name, "reason": reasons.get(name, "")}
+                yield {"kind": "left", "engine": name, "reason": reasons.get(name, _ROSTER_WAS_LOST)}
         for name, engine in self._roster.items():
             was = before.get(name)
             if was is None or was.url != engine.url or (was.draining and not engine.draining):
@@ -176,7 +177,7 @@ def describe_entry(entry: Json) -> str:
         case "draining":
             return f"{entry['engine']} drains"
         case "left":
-            return f"{entry['engine']} leaves" + (f": {entry['reason']}" if entry["reason"] else "")
+            return f"{entry['engine']} leaves: {entry['reason']}"
         case "fork" | "rewind":
             cause = f"forked from {entry['parent']['path']} at" if entry["parent"] else "went back to"
             groups = "1 group" if entry["superseded"] == 1 else f"{entry['superseded']:,} groups"

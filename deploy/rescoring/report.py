@@ -163,7 +163,7 @@ def _notes_on_the_first_step(history: History, request: Request, rescored: Resco
             f"From step {step} on, groups that failed then would now be trained on. Unless they failed by chance, "
             f"go back before them: {_going_back_before(step, history, request, rescored)}"
         )
-    if findings.first_changes and (step := findings.first_changes[0].group.step) != first_step:
+    if (step := findings.first_changes[0].group.step if findings.first_changes else None) and step != first_step:
         yield (
             f"Before step {step}, the only changes are groups that now fail. If they fail by chance, "
             f"go back only that far: {_going_back_before(step, history, request, rescored)}"
@@ -171,8 +171,9 @@ def _notes_on_the_first_step(history: History, request: Request, rescored: Resco
 
 
 def _evaluations_left_as_they_are(request: Request) -> Iterator[str]:
-    replaced = {request.stored.env[name].reward: request.config.env[name].reward for name in request.envs}
+    pairs = ((request.stored.env[name].reward, request.config.env[name].reward) for name in request.envs)
+    replaced = {old: new for old, new in pairs if old != new}
     for name, settings in request.stored.eval.env.items():
-        if (reward := replaced.get(settings.reward, settings.reward)) != settings.reward:
+        if settings.type == "prompts" and (reward := replaced.get(settings.reward)):
             option = shlex.join(["--set", f"eval.env.{name}.reward={reward}"])
             yield f"eval.env.{name} has the old reward too. To give it the new one, add to the fork: {option}"

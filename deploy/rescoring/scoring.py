@@ -143,7 +143,8 @@ class GroupScorer:
             raise ConfigError(
                 f"env.{name} cannot be rescored: given the replies of group {group.result.group} (step {group.step}), "
                 f"it does not hold the recorded conversation. At turn {diverged.turn}, {diverged}. Either its prompts "
-                "rest on more than the task and the replies, or the change alters the rollouts, which takes `rollbus fork`"
+                "rest on more than the task and the replies, or the change alters the rollouts, which takes `rollbus fork`. "
+                "If the run changed this environment at a later step, begin there with --from"
             ) from None
 
     async def _roll_out(

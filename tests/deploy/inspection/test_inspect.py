@@ -134,6 +134,7 @@ def test_the_timeline_says_what_each_cumulative_event_changed(tmp_path):
     for engines in [one], [one, two], [replace(one, draining=True), two]:
         run.add(e.RosterChanged(engines=engines))
     run.add(e.RosterChanged(engines=[two], departures=[Departure(name="one", reason="it has drained")]))
+    run.add(e.RosterChanged(engines=[one]))
     run.open()
     emptied = e.SettingsChanged(changes=[]), e.RosterChanged(engines=[])
     run.go_back(0, "seed: 0 -> \x1b1", parent=e.Parent(run_id="id", path="/runs/<a>"), then=emptied)
@@ -148,6 +149,8 @@ def test_the_timeline_says_what_each_cumulative_event_changed(tmp_path):
         "two joins, at http://two",
         "one drains",
         "one leaves: it has drained",
+        "two leaves: it has not been listed since the run or its log last restarted",
+        "one joins, at http://one",
         "forked from /runs/<a> at step 0, which superseded 1 group",
         "  seed: 0 -> \\x1b1",
     ]
