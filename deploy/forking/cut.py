@@ -99,6 +99,7 @@ def _index_through(cut: Cut) -> Index:
     """The index of the shared records, made from the parent's so that none of them is read."""
     index = Index()
     index.all_marks = [mark for mark in cut.parent.index.all_marks if mark.position < cut.end]
-    # The marks up to the fork's rewind then claim nothing about which groups were opened.
-    index.progress = Progress(end=cut.end, manifests_until_sure=2)
+    # The marks up to the fork's rewind then claim nothing about which groups were opened. The epoch begins here, so
+    # that the fork's recorder does not act on damage that was reported to the parent's.
+    index.progress = Progress(end=cut.end, epoch_begins=cut.end, manifests_until_sure=2)
     return index

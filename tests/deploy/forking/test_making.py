@@ -10,6 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from benchmarks.history.building import Shape, build
+from bus.payloads import PayloadFiles
 from bus.recording.catch_up import require_caught_up, steps_to_catch_up
 from bus.recording.evaluations import read_summaries
 from bus.recording.history import History
@@ -17,6 +18,7 @@ from bus.recording.reader import Recording
 from bus.recording.segments import Record
 from bus.recording.writer import RecordingWriter
 from bus.task_rewards import TaskRewards
+from consumers.recorder.refill import plan_refill
 from deploy.forking.replay_config import cost_lines, plan_replays
 from deploy.startup.prepare import LauncherLock, prepare_run
 from deploy.startup.rewinding import configured_event
@@ -260,6 +262,17 @@ def test_a_damaged_checkpoint_gives_way_to_an_earlier_one(parent):
     assert f"the checkpoint of step 6 cannot be used: {parent.checkpoint(6)}/.metadata is missing" in output
     assert steps_to_catch_up(Recording(made)) == range(3, 8)
     assert list(made.saved_checkpoints()) == [2]
+
+
+def test_damage_that_the_parent_once_reported_is_not_the_forks(parent):
+    last = history_of(parent, events.StepCommitted)[-1]
+    manifest = replace(last, taken=[], totals=replace(last.totals, step=9))
+    report = events.DamageFound(path=parent.relative(parent.checkpoint(6)), problem="a bit is flipped")
+    append(parent, report, manifest, events.StepTrained(step=9, metrics={"step": 9}))
+
+    made, _ = fork(parent, 9)
+
+    assert plan_refill(Recording(made), PayloadFiles(made)).damage == []
 
 
 def test_without_any_checkpoint_a_fork_trains_from_the_start(parent):
