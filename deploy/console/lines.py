@@ -161,6 +161,8 @@ def closing_lines(run_dir: RunDir, mode: RunMode, progress: Progress | None, sec
     labels = {engine.label for engine in progress.engines if engine.label} if progress else set()
     if replay:
         labels = {path.name for path in run_dir.weights.glob(f"{replay.last_step}-*")}
+    elif progress and not labels:  # A fork that trains no further can end before any engine has started.
+        labels = {path.name for path in run_dir.weights.glob(f"{progress.step}-*")}
     if len(labels) == 1 and (label := labels.pop()):
         yield f"final weights: {run_dir.published_weights(label)}"
         if (adapter := run_dir.published_weights(label) / ADAPTER_DIRECTORY).is_dir():

@@ -165,7 +165,9 @@ def _rewind(cut: Cut, settings: ForkSettings, changes: ForkChanges, configured: 
     )
     lineage = Parent(run_id=parent.run_id, path=str(parent.path))
     rewound = rewind.announce(_shortened(changes.lines), changed_envs=changes.changed_envs, parent=lineage)
-    endings: list[Event] = [PauseSet(paused=False), SettingsChanged(changes=[]), RosterChanged(engines=[])]
+    endings: list[Event] = [SettingsChanged(changes=[]), RosterChanged(engines=[])]
+    if recording.control().paused:
+        endings.append(PauseSet(paused=False))
     then = [configured, *(event for event in endings if cut.marks(event.topic))]
     write_rewind(recording, rewind, rewound, then=then)
 

@@ -13,21 +13,25 @@ from schemas.runtime.run_dir import RunDir
 
 @dataclass(frozen=True)
 class FinalWeights:
+    step: int
     path: Path
     damage: str | None
     """What is wrong with them. The run then has to start once more, to export them from its checkpoint."""
 
 
-def final_weights(run_dir: RunDir, mode: RunMode) -> FinalWeights | None:
+def final_weights(run_dir: RunDir, mode: RunMode, *, goes_back_to: int | None = None) -> FinalWeights | None:
     """Find and verify the weights of a run that has finished already, or return None. It changes no file.
 
     Raises `RunError` if the run is past its last step, if they are damaged and cannot be exported again, or if the run
-    is a replay, which nothing would make go on.
+    is a replay, which nothing would make go on. `goes_back_to` is the step that a resume with changes will begin from.
     """
     ledger = Recording(run_dir).control()
     last = mode.steered_last_step(ledger.settings)
-    if ledger.finished_step < last and ledger.wanted and ledger.wanted.step > last:
-        raise RunError(f"the run has published step {ledger.wanted.step} already, so max_steps must be at least that")
+    reached = ledger.wanted.step if ledger.wanted else 0
+    if goes_back_to is not None:
+        reached = min(reached, goes_back_to)
+    if ledger.finished_step < last < reached:
+        raise RunError(f"the run has published step {reached} already, so max_steps must be at least that")
     if ledger.finished_step < last or ledger.wanted is None or ledger.wanted.path is None:
         return None
     path = run_dir.inside(ledger.wanted.path)
@@ -40,7 +44,7 @@ def final_weights(run_dir: RunDir, mode: RunMode) -> FinalWeights | None:
                 f"the run has finished, but its final weights cannot be used: {damage}. {run_dir.checkpoints} has no "
                 "checkpoint to export them from again"
             ) from None
-        return FinalWeights(path, str(damage))
+        return FinalWeights(ledger.wanted.step, path, str(damage))
     except OSError as error:
         raise RunError(f"cannot read the final weights {path}: {error}") from None
     if mode.replay:
@@ -49,7 +53,7 @@ def final_weights(run_dir: RunDir, mode: RunMode) -> FinalWeights | None:
             f"To go on from a step, fork the run that was replayed: `rollbus fork DIR --step {last} --out NEW`. "
             f"The replay's final weights are {path}"
         )
-    return FinalWeights(path, None)
+    return FinalWeights(ledger.wanted.step, path, None)
 
 
 def set_aside(weights: FinalWeights) -> str:

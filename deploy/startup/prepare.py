@@ -1,17 +1,18 @@
 """The start-up sequence that every launcher goes through before its first process."""
 
 import os
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from typing import Self
 
 from deploy.console.display import say
 from deploy.console.lines import finished_already
 from deploy.startup.disk_estimate import disk_estimate
-from deploy.startup.final_weights import final_weights, set_aside
+from deploy.startup.final_weights import FinalWeights, final_weights, set_aside
 from deploy.startup.identity import Identity
 from deploy.startup.preflight import preflight
 from deploy.startup.resume import adopt, pin_for_services, release_bus
-from deploy.startup.rewinding import configured_event, plan_changed_resume
+from deploy.startup.rewinding import ChangedResume, configured_event, plan_changed_resume
 from deploy.startup.sampling_notes import sampling_notes
 from deploy.startup.truncation import truncation_warning
 from schemas.config.run import RunConfig
@@ -90,14 +91,18 @@ def adopt_unless_finished(
 
     This is all of the sequence that applies when a job is only being queued, and so is not yet `starting`.
     """
-    weights = final_weights(run_dir, mode) if mode.trains else None
+    configured = configured_event(config)
+    changed = plan_changed_resume(run_dir, config, configured) if mode.generates else None
+    weights = (
+        final_weights(run_dir, mode, goes_back_to=changed.rewind.step if changed else None) if mode.trains else None
+    )
     if weights and not weights.damage:
-        say(finished_already(weights.path))
+        for line in _finished_lines(weights, config, changed):
+            say(line)
         return False
     if lock:
         lock.take()
-    configured = configured_event(config)
-    if mode.generates and (changed := plan_changed_resume(run_dir, config, configured)):
+    if changed:
         for line in changed.lines():
             say(line)
         # A queued job can still be cancelled at no cost, unless its config replaces the only record of the old one.
@@ -114,3 +119,11 @@ def adopt_unless_finished(
         for note in sampling_notes(config):
             say(note)
     return True
+
+
+def _finished_lines(weights: FinalWeights, config: RunConfig, changed: ChangedResume | None) -> Iterator[str]:
+    if weights.step < config.max_steps:
+        yield f"`rollbus set` has replaced max_steps = {config.max_steps} by {weights.step}; any other value replaces that"
+    if changed and any(each.key != "max_steps" for each in changed.differences):
+        yield "no step is left for this config's changes; `rollbus fork` applies them from an earlier step"
+    yield finished_already(weights.path)

@@ -97,9 +97,8 @@ def plan_changed_resume(run_dir: RunDir, config: RunConfig, configured: RunConfi
     steered = {change.key: change.value for change in changes}
     differences = [replace(each, steered=steered.get(each.key)) for each in differences]
     refill = plan_refill(recording, PayloadFiles(run_dir))
-    if steps_to_catch_up(
-        recording
-    ):  # The refill gave up the last rewind's checkpoint. Going further would undo a fork.
+    # The refill may have given up the last rewind's checkpoint. Going back further would undo a fork.
+    if steps_to_catch_up(recording):
         return None
     # Unless the config changes them, the weights stay those that `rollbus set` may have given.
     weights = weights_of(config) if weights_of(config) != weights_of(before) else None

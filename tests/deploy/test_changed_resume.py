@@ -21,7 +21,7 @@ from deploy.startup.superseded_files import move_superseded_files
 from producers.envs.mixture import load_mixture
 from schemas.config.loading import dump_config, load_config
 from schemas.config.run import demo_config_path
-from schemas.errors import RollbusError
+from schemas.errors import RollbusError, RunError
 from schemas.events import Evaluated, GroupFinished, Rewound, SettingChange, SettingsChanged, StepCommitted
 from schemas.runtime.mode import RunMode
 from schemas.runtime.run_dir import RunDir
@@ -190,6 +190,16 @@ def test_files_that_could_not_be_moved_aside_are_moved_by_the_next_launch(tmp_pa
 
     assert len(read_metrics(run_dir.path)) == 2
     assert not run_dir.progress.exists()
+
+
+def test_a_resume_with_changes_may_end_before_the_steps_that_it_supersedes(tmp_path):
+    run_dir = crashed_copy(tmp_path, "format-3")
+    with pytest.raises(RunError, match="has published step 4 already"):
+        start(run_dir, "max_steps=3")
+    with pytest.raises(RunError, match="has published step 2 already"):
+        start(run_dir, "max_steps=1", "trainer.lr=0.5")
+
+    assert start(run_dir, "max_steps=3", "trainer.lr=0.5")["steps"] == 2
 
 
 def test_a_job_that_is_only_queued_says_the_cost_and_leaves_the_rest_to_its_start(tmp_path, capsys):

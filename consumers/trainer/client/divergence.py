@@ -31,7 +31,7 @@ def explain(symptom: str, step: int, run_dir: RunDir, changes: Sequence[SettingC
     if step == 0:
         cure = "Check the model's weights and model.dtype, and look for extreme rewards in metrics.jsonl"
     if not good:
-        way_on = f"There is no good checkpoint. {cure}; then start again with another --out"
+        way_on = f"There is no good checkpoint. {cure}; then start again with another --out, or `rollbus fork` an earlier step"
     else:
         delete = f"delete {' and '.join(bad)}, and " if bad else ""
         way_on = f"The last good checkpoint is {good[-1]}. {cure}; then {delete}resume the run"
