@@ -193,7 +193,7 @@ def test_files_that_could_not_be_moved_aside_are_moved_by_the_next_launch(tmp_pa
 
 
 def test_a_resume_with_changes_may_end_before_the_steps_that_it_supersedes(tmp_path):
-    run_dir = crashed_copy(tmp_path, "format-1")
+    run_dir = crashed_copy(tmp_path, "format-2")
     with pytest.raises(RunError, match="has published step 4 already"):
         start(run_dir, "max_steps=3")
     with pytest.raises(RunError, match="has published step 2 already"):

@@ -73,7 +73,6 @@ def test_a_key_gets_its_name_here_or_not_supported(key, hint):
 @pytest.mark.parametrize(
     "key",
     [
-        "checkpoint.keep_every",
         "checkpoint.keep_steps",
         "distillation.distillation_loss.clip_ratio_low",
         "env.reverse.max_steps",

@@ -358,7 +358,8 @@ def test_a_fork_goes_into_no_used_directory_and_not_into_its_parent(parent):
 
 
 @pytest.mark.parametrize("name", ["format-1", "format-2", "format-3"])
-def test_a_run_of_an_earlier_format_can_be_forked(tmp_path, name):
+def test_a_run_of_an_earlier_format_can_be_forked(tmp_path, name, monkeypatch):
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # These runs keep their environment's code in their directory.
     parent = copy_of(name, tmp_path)
     before = files_under(parent.path)
 
