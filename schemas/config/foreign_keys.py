@@ -67,6 +67,7 @@ _SAME = {
     "teacher.url": "teacher_model_server_url",
     "checkpoint.every": "save_freq save_interval save_steps ckpt.interval checkpoint.interval ckpt",
     "checkpoint.keep": "max_actor_ckpt_to_keep save_total_limit keep_last",
+    "checkpoint.keep_every": "keep_interval",
     "keep_models.best": "metric_for_best_model",
     "inference.max_model_len": "max_model_len vllm_max_model_length",
     "inference.max_num_seqs": "max_num_seqs",
@@ -98,8 +99,7 @@ _DIFFERENT = {
     "set `packer.drop_no_signal` to true": "dynamic_sampling_filter_path",
     "set `env.NAME.overlong_buffer_tokens` above 0": "overlong_buffer.enable overlong_buffer_cfg.enable",
     "set `keep_models.best` to a metric of the evaluations": "load_best_model_at_end keep_best",
-    "set `keep_models.every` for Hugging Face models, or `checkpoint.keep` for the latest checkpoints": "keep_interval "
-    "hf_every",
+    "set `keep_models.every` for Hugging Face models, or `checkpoint.keep` for the latest checkpoints": "hf_every",
     "set `eval.rollouts`, and pass@K is given for each power of two up to it": "eval.pass_at",
     "set `env.NAME.holdout`, or `eval.env.NAME` for tasks that are evaluated whole": "eval.source eval.num_examples",
     "set `trainer.loss.type` and `trainer.loss.aggregation`, whose values differ": "loss_type loss_mode",
