@@ -41,9 +41,9 @@ class ConfigHistory:
             recorded = self._recording.event(self._by_step[step], RunConfigured)
             latest = self._recording.event(self._latest, RunConfigured)
             then, present = self.load(recorded), self.load(self._run_dir.config)
-            changed_by_a_resume = _training(then) != _training(self.load(latest))
+            changed_by_a_resume = not train_alike(then, self.load(latest))
             # A resume that is still queued has written the file, and not yet its event.
-            changed_in_the_file = _training(_without_folders(then)) != _training(_without_folders(present))
+            changed_in_the_file = not train_alike(_without_folders(then), _without_folders(present))
             return recorded if changed_by_a_resume or changed_in_the_file else self._run_dir.config
         return self._file_of(step)
 
@@ -66,7 +66,7 @@ class ConfigHistory:
         return found
 
     def differ(self, step: int, other: int) -> bool:
-        return _training(self.load(self.source_of(step))) != _training(self.load(self.source_of(other)))
+        return not train_alike(self.load(self.source_of(step)), self.load(self.source_of(other)))
 
     def load(self, source: ConfigSource, overrides: Sequence[str] = ()) -> RunConfig:
         if isinstance(source, Path):
@@ -90,7 +90,7 @@ def keep_outgoing_config(run_dir: RunDir, incoming: RunConfig, recording: Record
     Those are the steps of format 1, through the checkpoint. Later ones will be trained again.
     """
     with suppress(ConfigError):
-        if _training(load_config(run_dir.config)) == _training(incoming):
+        if train_alike(load_config(run_dir.config), incoming):
             return
         step = recording.checkpoint_step()
         if step and _first_step_is_unconfigured(recording) and not run_dir.config_until(step).exists():

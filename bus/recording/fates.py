@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from bus.recording.history import History, Outcome
 from bus.recording.index import Mark
+from bus.recording.rewind import superseded_drop
 from bus.recording.segments import BEGINNING
 from schemas.errors import RunError
 from schemas.events import (
@@ -66,7 +67,7 @@ def fates(history: History, start: int = BEGINNING, stop: int | None = None) -> 
             case GroupFinished() | GroupDropped() if event.group in running:
                 running.remove(event.group)
                 if position < rewound_at.get(committed, 0):
-                    drop = Drop(event.group, SUPERSEDED, f"by going back to step {committed}")
+                    drop = superseded_drop(event.group, committed)
                     yield Fate(event, position, committed + 1, drop=drop)
                 else:
                     results[event.group] = Fate(event, position)

@@ -143,11 +143,15 @@ def _follows_step(event: Event, step: int) -> bool:
     return False
 
 
+def superseded_drop(group: int, step: int) -> Drop:
+    """The drop that a rewind to `step` gives `group`."""
+    return Drop(group, SUPERSEDED, f"by going back to step {step}")
+
+
 def _superseding(rewind: Rewind) -> Iterator[DropsCommitted]:
-    detail = f"by going back to step {rewind.step}"
     for start in range(0, len(rewind.superseded), _DROPS_IN_A_DECISION):
         groups = rewind.superseded[start : start + _DROPS_IN_A_DECISION]
-        drops = [Drop(group, SUPERSEDED, detail) for group in groups]
+        drops = [superseded_drop(group, rewind.step) for group in groups]
         yield DropsCommitted(drops=drops, totals=_totals_after(rewind, start + len(groups)))
 
 

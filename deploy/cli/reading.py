@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from bus.recording.history import History
 
 INDEX = click.IntRange(min=0)
+STEP = click.IntRange(min=1)
 
 
 def open_history(directory: Path) -> "History":

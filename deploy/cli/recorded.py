@@ -10,10 +10,8 @@ import click
 from deploy.cli.exporting import export
 from deploy.cli.inspecting import inspect
 from deploy.cli.options import directory_argument, json_option
-from deploy.cli.reading import open_history, print_lines, warn
+from deploy.cli.reading import STEP, open_history, print_lines, warn
 from schemas.runtime.options import set_option
-
-_STEP = click.IntRange(min=1)
 
 
 @click.command()
@@ -58,10 +56,10 @@ def audit(directory: Path, as_json: bool) -> None:
     "--from",
     "first",
     metavar="STEP",
-    type=_STEP,
+    type=STEP,
     help="Start at the last checkpoint before this step.  [default: the earliest step within reach]",
 )
-@click.option("--to", "last", metavar="STEP", type=_STEP, help="End after this step.  [default: the last recorded]")
+@click.option("--to", "last", metavar="STEP", type=STEP, help="End after this step.  [default: the last recorded]")
 @set_option
 def replay(directory: Path, out: Path, first: int | None, last: int | None, overrides: Sequence[str]) -> None:
     """Train again on the recorded steps, with no engine.

@@ -11,18 +11,17 @@ from pathlib import Path
 import click
 
 from deploy.cli.options import directory_argument, json_option
-from deploy.cli.reading import open_history, print_lines
+from deploy.cli.reading import STEP, open_history, print_lines
 from schemas.runtime.options import set_option
 
-_STEP = click.IntRange(min=1)
 _PROGRESS_EVERY_S = 10
 
 
 @click.command()
 @directory_argument
 @set_option
-@click.option("--from", "first", metavar="STEP", type=_STEP, help="Begin with this step.  [default: the first]")
-@click.option("--to", "last", metavar="STEP", type=_STEP, help="End with this step.  [default: the last recorded]")
+@click.option("--from", "first", metavar="STEP", type=STEP, help="Begin with this step.  [default: the first]")
+@click.option("--to", "last", metavar="STEP", type=STEP, help="End with this step.  [default: the last recorded]")
 @click.option(
     "--env",
     "envs",

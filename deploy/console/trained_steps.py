@@ -30,6 +30,10 @@ def step_range(first: int, last: int) -> str:
     return f"step {first}" if first == last else f"steps {first} to {last}"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def saved_lines(run_dir: RunDir) -> Iterator[str]:
     """Say what a stopped run has saved, and which of its steps are lost."""
     saved, trained = Recording(run_dir).checkpoint_step(), last_trained_step(run_dir)

@@ -20,6 +20,7 @@ from deploy.forking.lineage import copy_identity, identity_holder, keep_lineage
 from deploy.forking.replay_config import cost_lines, plan_replays
 from deploy.forking.settings import ForkSettings, fork_settings
 from deploy.forking.start import last_trained_step, share_earlier_checkpoints, share_start
+from deploy.startup.differences import first_lines
 from deploy.startup.identity import Identity, write_identity
 from deploy.startup.preflight import check_contents, check_inputs
 from deploy.startup.rewinding import configured_event
@@ -128,10 +129,10 @@ def _check_inputs(cut: Cut, settings: ForkSettings, draft: RunDir) -> tuple[RunC
 
 def _announcement(cut: Cut, settings: ForkSettings, changes: ForkChanges) -> Iterator[str]:
     yield f"forking {cut.parent.run_dir.path} at step {cut.step}, " + ("with:" if changes.lines else "with no change")
-    yield from (f"  {line}" for line in _shortened(changes.lines))
+    yield from (f"  {line}" for line in first_lines(changes.lines, _CHANGES_LISTED))
     if settings.left_behind:
         yield f"the fork leaves out what the parent changed after step {cut.step}, unless a --set gives it:"
-        yield from (f"  {line}" for line in _shortened(list(map(str, settings.left_behind))))
+        yield from (f"  {line}" for line in first_lines(settings.left_behind, _CHANGES_LISTED))
     if settings.config.max_steps == cut.step:
         yield f"max_steps is {cut.step}, so the fork only publishes that step's weights; a larger one would train on"
     yield from (f"warning: {line}" for line in fork_warnings(cut, settings, changes))
@@ -164,7 +165,9 @@ def _rewind(cut: Cut, settings: ForkSettings, changes: ForkChanges, configured: 
         restarted=changes.restarted,
     )
     lineage = Parent(run_id=parent.run_id, path=str(parent.path))
-    rewound = rewind.announce(_shortened(changes.lines), changed_envs=changes.changed_envs, parent=lineage)
+    rewound = rewind.announce(
+        first_lines(changes.lines, _CHANGES_LISTED), changed_envs=changes.changed_envs, parent=lineage
+    )
     endings: list[Event] = [SettingsChanged(changes=[]), RosterChanged(engines=[])]
     if recording.control().paused:
         endings.append(PauseSet(paused=False))
@@ -192,11 +195,6 @@ def _write_task_rewards(config: RunConfig, draft: RunDir) -> None:
         _warn("the parent's recording is damaged, so sampling by difficulty takes every task as new")
     else:
         rewards.save(draft)
-
-
-def _shortened(lines: list[str]) -> list[str]:
-    more = len(lines) - _CHANGES_LISTED
-    return [*lines[:_CHANGES_LISTED], f"and {more} more"] if more > 0 else lines
 
 
 def _warn(message: str) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from bus.recording.config_history import ConfigHistory, train_alike
 from bus.recording.reader import Recording
 from bus.recording.segments import FORMAT, segment_and_offset
-from deploy.console.trained_steps import step_range
+from deploy.console.trained_steps import counted, step_range
 from deploy.startup.code_checksums import code_checksums
 from schemas.config.bus import RecordingConfig
 from schemas.config.keep_models import KeepModelsConfig
@@ -50,7 +50,7 @@ def plan_replays(recording: Recording, steps: range, fork: RunConfig) -> list[Pl
 def cost_lines(recording: Recording, replays: list[PlannedReplay], *, on_gpus: bool) -> Iterator[str]:
     """Say how many steps are trained again, and when the result cannot be exact."""
     first, last = replays[0].steps[0], replays[-1].steps[-1]
-    count = "1 step" if first == last else f"{last - first + 1:,} steps"
+    count = counted(last - first + 1, "step")
     start = f"the checkpoint of step {first - 1}" if first > 1 else "the model that the run began with"
     parts = f", in {len(replays)} replays, since the settings changed on the way" if len(replays) > 1 else ""
     yield f"{count} must be trained again on the recorded rollouts: {step_range(first, last)}, from {start}{parts}"

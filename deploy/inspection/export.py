@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator
 
-from bus.recording.fates import fates, fates_in
+from bus.recording.fates import Fate, fates, fates_in
 from bus.recording.history import History, Outcome
 from deploy.inspection.dropped import dropped_view
 from deploy.inspection.views import Decode, find_decoder, rollout_views
@@ -16,13 +16,18 @@ def export_rollouts(history: History, step: int | None, *, routes: bool, warn: C
     return _rollout_lines(history, outcomes, find_decoder(history, warn), routes=routes, warn=warn)
 
 
-def export_dropped(history: History, step: int | None) -> Iterator[str]:
-    """Make a JSON line for each group that a worker gave up, or only for those listed while `step` was filled."""
+def fates_to_export(history: History, step: int | None) -> Iterator[Fate]:
+    """Those of `step`, which may be the one that is being filled, or else all. Raises `RunError` for any later step."""
     if step and step - 1 not in (0, *history.steps):
         history.step(step)  # Says which steps there are.
+    return fates_in(history, step) if step else fates(history)
+
+
+def export_dropped(history: History, step: int | None) -> Iterator[str]:
+    """Make a JSON line for each group that a worker gave up, or only for those listed while `step` was filled."""
     return (
         json.dumps(dropped_view(history.files, fate.result, superseded=fate.superseded))
-        for fate in (fates_in(history, step) if step else fates(history))
+        for fate in fates_to_export(history, step)
         if isinstance(fate.result, GroupDropped) and not fate.skipped
     )
 

@@ -15,10 +15,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from bus.recording.evaluations import read_summaries
-from bus.recording.fates import Fate, fates, fates_in
+from bus.recording.fates import Fate
 from bus.recording.history import History
 from bus.recording.reader import Warn
 from deploy.inspection.evaluations import find_summaries
+from deploy.inspection.export import fates_to_export
 from deploy.inspection.long_reads import rare_collections
 from deploy.inspection.rows import SEPARATOR, GroupRows, RolloutRow, RowMaker
 from schemas.errors import RunError
@@ -92,11 +93,9 @@ def export_parquet(
 
 
 def _choose_groups(history: History, step: int | None, *, only_given_up: bool) -> Iterable[Fate]:
-    if step and step - 1 not in (0, *history.steps):
-        history.step(step)  # Says which steps there are.
     if step == 0:  # It has only an evaluation.
         return []
-    chosen = fates_in(history, step) if step else fates(history)
+    chosen = fates_to_export(history, step)
     return (fate for fate in chosen if not only_given_up or isinstance(fate.result, GroupDropped))
 
 

@@ -8,6 +8,7 @@ import msgspec
 from bus.recording.history import History
 from bus.recording.index import DAMAGE
 from bus.recording.reader import Warn
+from deploy.console.trained_steps import counted
 from deploy.inspection.text import metric_pairs
 from deploy.inspection.views import Json
 from schemas.events import (
@@ -180,6 +181,6 @@ def describe_entry(entry: Json) -> str:
             return f"{entry['engine']} leaves: {entry['reason']}"
         case "fork" | "rewind":
             cause = f"forked from {entry['parent']['path']} at" if entry["parent"] else "went back to"
-            groups = "1 group" if entry["superseded"] == 1 else f"{entry['superseded']:,} groups"
+            groups = counted(entry["superseded"], "group")
             return f"{cause} step {entry['step']}, which superseded {groups}"
     return f"{entry['kind']} at step {entry['step']}"

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bus.recording.history import History, Outcome, StoredSample
@@ -84,10 +83,8 @@ def load_decoder(model: ModelConfig, warn: Callable[[str], None]) -> Decode | No
 
 def load_backend_tokenizer(model: ModelConfig, warn: Callable[[str], None], *, loss: str) -> "Tokenizer | None":
     """Load the tokenizer, or warn of the `loss` and return None."""
-    if model.snapshot and not Path(model.snapshot).is_dir():  # The run comes from another machine.
-        model = model.model_copy(update={"snapshot": None})
     try:
-        tokenizer: Tokenizer = load_tokenizer(model).backend_tokenizer
+        tokenizer: Tokenizer = load_tokenizer(model.without_missing_snapshot()).backend_tokenizer
     except ModelError as error:
         warn(f"{loss}: {error}")
         return None

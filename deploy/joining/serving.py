@@ -23,6 +23,7 @@ from deploy.supervision.cleanup import wait_for_earlier_processes
 from deploy.supervision.failures import explaining_os_errors
 from deploy.supervision.machine import interface_of, this_node
 from deploy.supervision.node import supervising
+from deploy.supervision.stop_signals import handle_stop_signals
 from schemas.config.loading import load_config
 from schemas.config.run import RunConfig
 from schemas.errors import ConfigError, RunError
@@ -87,9 +88,7 @@ def leave_on_signals(membership: Membership, on_leaving: Callable[[], None] = la
         elif number is signal.SIGINT:
             membership.leave(at_once=True)
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number is not signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
-            asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+    handle_stop_signals(on_signal)
 
 
 def _this_node_for(run: LiveRun) -> Node:

@@ -18,6 +18,7 @@ from deploy.supervision.cleanup import wait_for_earlier_processes
 from deploy.supervision.failures import explaining_os_errors
 from deploy.supervision.machine import this_node
 from deploy.supervision.node import live_files, supervising
+from deploy.supervision.stop_signals import handle_stop_signals
 from deploy.supervision.supervisor import Supervisor
 from schemas.config.run import RunConfig
 from schemas.runtime.live import write_addresses, write_processes
@@ -100,9 +101,7 @@ async def _run_until_signal(
         await checkpoint.take(display.say, "; Ctrl-C again stops at once" if signals[0] is signal.SIGINT else "")
         stop.set()
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number is not signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
-            asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+    handle_stop_signals(on_signal)
     async with background(_refresh(supervisor, view), checkpoint_and_stop()):
         finished = await supervisor.run(stop)
     return None if finished else signals[0]

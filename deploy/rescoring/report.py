@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bus.recording.history import History
+from deploy.console.trained_steps import counted, step_range
 from deploy.rescoring.causes import possible_causes
 from deploy.rescoring.findings import Counts, Example, Stretch
 from deploy.rescoring.fork_command import fork_command
@@ -65,7 +66,7 @@ def _going_back_before(step: int, history: History, request: Request, rescored: 
 
 
 def groups_in_words(count: int) -> str:
-    return f"{count:,} group" if count == 1 else f"{count:,} groups"
+    return counted(count, "group")
 
 
 def _last_step_read(history: History, rescored: Rescored) -> int:
@@ -130,8 +131,7 @@ def _unscored_line(why: str, stretch: Stretch) -> str:
 
 
 def _groups_of(stretch: Stretch) -> str:
-    first, last = stretch.first_step, stretch.last_step
-    return f"{groups_in_words(stretch.groups)} of " + (f"step {first}" if first == last else f"steps {first} to {last}")
+    return f"{groups_in_words(stretch.groups)} of {step_range(stretch.first_step, stretch.last_step)}"
 
 
 def _notes(history: History, request: Request, rescored: Rescored) -> Iterator[str]:

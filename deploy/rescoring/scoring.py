@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal, TypeVar
 
 from bus.recording.history import History
@@ -83,10 +82,8 @@ class GroupScorer:
         return scores[::-1] if backwards else scores
 
     def _template(self, sampling: SamplingConfig) -> ReplayTemplate:
-        model = self._config.model
         if (key := repr(sampling.chat_template_args)) not in self._templates:
-            if model.snapshot and not Path(model.snapshot).is_dir():  # The run comes from another machine.
-                model = model.model_copy(update={"snapshot": None})
+            model = self._config.model.without_missing_snapshot()
             self._templates[key] = ReplayTemplate(model, sampling, self._config.sampling.reply_format)
         return self._templates[key]
 

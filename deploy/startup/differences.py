@@ -1,7 +1,7 @@
 """The differences between two configs after which recorded rollouts or steps are not what the run would make now."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -73,6 +73,13 @@ def find_differences(
         elif key in code_before and key in code_now and code_before[key] != code_now[key]:
             differences.append(Difference(key, now=new[key], in_code=True))
     return differences
+
+
+def first_lines(changes: Sequence[object], most: int) -> list[str]:
+    """A line for each of the first `most` changes, and one that counts any others."""
+    lines = [str(each) for each in changes[:most]]
+    more = len(changes) - len(lines)
+    return [*lines, f"and {more} more"] if more else lines
 
 
 def _settings(config: RunConfig) -> dict[str, Any]:

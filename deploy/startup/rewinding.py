@@ -12,8 +12,9 @@ from bus.recording.rewind import Rewind, plan_rewind, write_rewind
 from bus.recording.segments import Damaged
 from consumers.recorder.refill import Refill, plan_refill
 from deploy.console.display import say
+from deploy.console.trained_steps import counted
 from deploy.startup.code_checksums import code_checksums, earlier_checksums
-from deploy.startup.differences import Difference, find_differences
+from deploy.startup.differences import Difference, find_differences, first_lines
 from deploy.startup.superseded_files import move_superseded_files
 from schemas.config.loading import dump_shareable_config, load_config, parse_config
 from schemas.config.run import RunConfig
@@ -52,8 +53,8 @@ class ChangedResume:
             yield f"it goes on from {start}, and nothing is lost"
         else:
             steps = rewind.last_committed - rewind.step
-            groups = _counted(len(rewind.superseded), "group")
-            lost = f"{_counted(steps, 'step')} and {groups}" if steps else groups
+            groups = counted(len(rewind.superseded), "group")
+            lost = f"{counted(steps, 'step')} and {groups}" if steps else groups
             yield f"it goes back to {start}: {lost} that followed are superseded, and their tasks are sampled again"
         if rewind.step and any(each.env for each in self.differences):
             yield "that checkpoint has learnt from the old rewards; `rollbus rescore` finds the first step that they touched"
@@ -71,9 +72,7 @@ class ChangedResume:
         write_rewind(recording, self.rewind, rewound, then=then, also_abandoned=self.refill.abandoned)
 
     def _listed(self) -> list[str]:
-        lines = [str(each) for each in self.differences[:_DIFFERENCES_LISTED]]
-        more = len(self.differences) - len(lines)
-        return [*lines, f"and {more} more"] if more else lines
+        return first_lines(self.differences, _DIFFERENCES_LISTED)
 
 
 def plan_changed_resume(run_dir: RunDir, config: RunConfig, configured: RunConfigured) -> ChangedResume | None:
@@ -128,7 +127,3 @@ def _last_configured(recording: Recording) -> RunConfigured | None:
 
 def _config_of(event: RunConfigured) -> RunConfig:
     return parse_config(event.toml, Path("the recorded config"))  # Its paths are absolute.
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

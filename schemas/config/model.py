@@ -2,7 +2,7 @@
 
 from importlib.resources import files
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator
 
@@ -58,3 +58,9 @@ class ModelConfig(Section):
 
         cached = try_to_load_from_cache(self.name, "config.json")
         return str(Path(cached).parent) if isinstance(cached, str) else self.name
+
+    def without_missing_snapshot(self) -> Self:
+        """Forget a snapshot that is not here, as in a run that comes from another machine."""
+        return (
+            self.model_copy(update={"snapshot": None}) if self.snapshot and not Path(self.snapshot).is_dir() else self
+        )

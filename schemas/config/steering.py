@@ -52,11 +52,6 @@ def _not_overridden(config: RunConfig, settings: SettingsChanged | None) -> list
     return [change for change in changes if value_of(config, change.key) == change.configured]
 
 
-def values_at(changes: Iterable[SettingChange], step: int) -> dict[str, int | float]:
-    """By key, the value of the last change that has begun by `step`."""
-    return {each.key: each.value for each in sorted(changes, key=lambda each: each.step) if each.holds_at(step)}
-
-
 def describe_change(change: SettingChange) -> str:
     until = "" if change.last_step is None else f" through step {change.last_step}"
     return f"{change.key} = {change.value} from step {change.step}{until}"
