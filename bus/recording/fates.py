@@ -96,14 +96,17 @@ def fates_in(history: History, step: int) -> Iterator[Fate]:
     return fates_in_steps(history, step, step)
 
 
-def fates_in_steps(history: History, first: int, last: int) -> Iterator[Fate]:
-    """`fates_in`, for the steps `first` to `last`."""
+def fates_in_steps(history: History, first: int, last: int, *, superseded: bool = True) -> Iterator[Fate]:
+    """`fates_in`, for the steps `first` to `last`. Without `superseded`, those before `first` are not even read."""
     recording = history.recording
     manifests = recording.manifests()
     before, own = manifests.get(first - 1), manifests.get(last)
     start = recording.index.before_opening(before.first_pending, latest=before.position) if before else BEGINNING
-    found = fates(history, start, own.position + 1 if own else None)
-    return (fate for fate in found if fate.step is not None and first <= fate.step <= last)
+    if not superseded and (rewind := recording.rewind_at(first - 1)):
+        start = rewind.position
+    for fate in fates(history, start, own.position + 1 if own else None):
+        if fate.step is not None and first <= fate.step <= last and (superseded or not fate.superseded):
+            yield fate
 
 
 def fate_of(history: History, group: int) -> Fate:

@@ -49,10 +49,10 @@ _ROSTER_WAS_LOST = "it has not been listed since the run or its log last restart
 _STEP_METRICS = ("reward_mean", "loss", "grad_norm", "mismatch_kl", "route_disagreement", "policy_lag")
 
 
-def timeline(history: History, warn: Warn) -> Iterator[Json]:
+def timeline(history: History, warn: Warn, kinds: Iterable[type[Event]] = _SHOWN) -> Iterator[Json]:
     """List the run's events, with `time` in seconds since 1970. A step trained again after a crash appears twice."""
     recording, follower = history.recording, _Follower()
-    for _, record in recording.readable(recording.index.marks(*(kind.topic for kind in _SHOWN), DAMAGE), warn):
+    for _, record in recording.readable(recording.index.marks(*(kind.topic for kind in kinds), DAMAGE), warn):
         yield from ({"time": record.time, **entry} for entry in follower.entries(record.event))
 
 
