@@ -25,7 +25,7 @@ async def _commit_and_build(service: Service[Ledger], config: RunConfig) -> None
     committer = Committer(service, columns, config, splitter)
     publisher = BatchPublisher(service, columns, config, splitter)
     timeout_s = config.supervisor.startup_timeout_s
-    await service.until_ready(lambda: service.ledger.model, "the trainer to announce its model", timeout_s)
+    await service.until_ready(lambda: service.ledger.model, "the trainer to load its model", timeout_s)
     try:
         async with background(publisher.run(), committer.run()):
             await service.until(service.run_finished)

@@ -8,24 +8,34 @@ from pathlib import Path
 
 from bus.recording.best_model import read_best
 from deploy.console import evaluation
+from deploy.console.reward_trend import trend_lines
 from deploy.console.status import Status
+from deploy.console.waits import is_still_loading, own_waits, silent_engines
 from schemas.events import SUPERSEDED
 from schemas.model.lora_serving import ADAPTER_DIRECTORY
 from schemas.runtime.escaping import spell_out_controls
-from schemas.runtime.live import Progress
+from schemas.runtime.live import EngineProgress, Progress
 from schemas.runtime.mode import ReplayPlan, RunMode
 from schemas.runtime.run_dir import RunDir
 
-_METRICS = (
-    ("reward", "reward_mean", ".3f"),
-    ("all sampled", "sampled_reward_mean", ".3f"),
+_Figures = tuple[tuple[str, str, str], ...]
+"""Each figure's name on the screen, its key in `metrics.jsonl`, and its format."""
+_REWARDS: _Figures = (("reward", "reward_mean", ".3f"), ("all sampled", "sampled_reward_mean", ".3f"))
+_TRAINING: _Figures = (
+    ("entropy", "entropy", ".3g"),
+    ("length", "completion_tokens", ",.1f"),
     ("loss", "loss", ".4f"),
-    ("reference KL", "ref_kl", ".2g"),
-    ("teacher KL", "teacher_kl", ".2g"),
-    ("mismatch KL", "mismatch_kl", ".2g"),
+    ("grad norm", "grad_norm", ".3g"),
     ("lag", "policy_lag", ".1f"),
 )
+_KLS: _Figures = (
+    ("KL to reference", "ref_kl", ".2g"),
+    ("KL to teacher", "teacher_kl", ".2g"),
+    ("KL engine vs trainer", "mismatch_kl", ".2g"),
+)
 _STRAGGLER_SHARE_WORTH_SAYING = 0.25
+_HEARTBEAT_LAG_S = 2
+"""For this long after a step, a heartbeat may still name a wait from before the step."""
 
 
 def printable(text: str) -> str:
@@ -39,10 +49,28 @@ def duration(seconds: float) -> str:
 
 
 def step_line(progress: Progress) -> str:
-    parts = [f"step {progress.step}/{progress.max_steps}"]
-    parts += [
-        f"{word} {value:{form}}" for word, key, form in _METRICS if (value := progress.metrics.get(key)) is not None
-    ]
+    return "  ".join(step_rows(progress))
+
+
+def step_rows(progress: Progress) -> list[str]:
+    """The last step's figures, in rows that fit 80 columns: the reward, the training, the KLs, and the pace."""
+
+    def figures(chosen: _Figures) -> list[str]:
+        values = ((word, progress.metrics.get(key), form) for word, key, form in chosen)
+        return [f"{word} {value:{form}}" for word, value, form in values if value is not None]
+
+    first = [f"step {progress.step}/{progress.max_steps}", *figures(_REWARDS)]
+    rows = [[*first, "paused"] if progress.paused else first, figures(_TRAINING), figures(_KLS), _pace(progress)]
+    return ["  ".join(row) for row in rows if row]
+
+
+def _step_lines(progress: Progress) -> list[str]:
+    """Rows on a terminal, and anywhere else one line, which is easier to search."""
+    return step_rows(progress) if sys.stdout.isatty() else [step_line(progress)]
+
+
+def _pace(progress: Progress) -> list[str]:
+    parts = []
     if progress.tokens_per_s is not None:
         parts.append(f"{progress.tokens_per_s:,.0f} tokens/s")
     if progress.seconds_left is not None and progress.step < progress.max_steps and not progress.ended_because:
@@ -51,11 +79,12 @@ def step_line(progress: Progress) -> str:
         parts.append(f"{_percent(truncated)} truncated")
     if dropped := sum(count for reason, count in progress.dropped.items() if reason != SUPERSEDED):
         parts.append(f"{dropped} dropped")
-    return "  ".join([*parts, "paused"] if progress.paused else parts)
+    return parts
 
 
 def detail_lines(progress: Progress) -> Iterator[str]:
-    yield groups_line(progress)
+    if progress.opened:
+        yield groups_line(progress)
     yield from setting_lines(progress)
     yield from truncation_lines(progress)
     yield from straggler_lines(progress)
@@ -97,17 +126,22 @@ def _percent(share: float) -> str:
 
 
 def engine_lines(progress: Progress) -> Iterator[str]:
+    """Say what each engine serves, or why it does not. While all are loading, there is nothing to say."""
+    if all(map(is_still_loading, progress.engines)):
+        return
     by_state: dict[str, list[str]] = {}
     for engine in progress.engines:
-        if not engine.problem:
-            state = f"serving {engine.label or 'nothing'}"
-        elif engine.is_starting:
-            state = f"not serving yet: {engine.problem}"
-        else:
-            state = f"out of rotation: {engine.problem}"
-        by_state.setdefault(state, []).append(engine.name)
+        by_state.setdefault(_engine_state(engine), []).append(engine.name)
     for state, names in by_state.items():
         yield f"{', '.join(names)}: {state}"
+
+
+def _engine_state(engine: EngineProgress) -> str:
+    if is_still_loading(engine):
+        return "starting"
+    if engine.problem:
+        return f"{'not serving yet' if engine.is_starting else 'out of rotation'}: {engine.problem}"
+    return f"serving {engine.label or 'nothing'}"
 
 
 def evaluation_lines(progress: Progress) -> Iterator[str]:
@@ -116,23 +150,39 @@ def evaluation_lines(progress: Progress) -> Iterator[str]:
         yield from evaluation.unjudged_lines(progress.evaluation)
 
 
-def waiting_lines(waiting: dict[str, str]) -> list[str]:
-    return [f"{name}: waiting for {what}" for name, what in waiting.items()]
-
-
 def status_lines(status: Status) -> Iterator[str]:
-    yield ("running" + (f" at {status.url}" if status.url else "")) if status.running else "not running"
+    state = "starting" if status.starting else "running"
+    yield (state + (f" at {status.url}" if status.url else "")) if status.running else "not running"
     if status.progress:
-        yield step_line(status.progress)
+        yield from _step_lines(status.progress)
+        yield from trend_lines(status.recent_rewards)
         yield from detail_lines(status.progress)
         yield from warning_lines(status.progress)
+    if status.stalled and status.progress and status.quiet_s is not None:
+        yield f"no new step for {duration(status.quiet_s)}"
+    notes = _process_notes(status)
     for entry in status.processes:
-        note = f"waiting for {status.waiting[entry.name]}" if entry.name in status.waiting else entry.url or ""
-        yield f"  {entry.name:<16} pid {entry.pid:<8} {note}".rstrip()
+        yield f"  {entry.name:<16} pid {entry.pid:<8} {notes.pop(entry.name, entry.url or '')}".rstrip()
+    yield from (f"  {name:<29} {note}" for name, note in notes.items())  # Engines that the launcher did not start.
     listed = {entry.url for entry in status.processes}
     for url in status.teachers:
         if url not in listed:  # A server of the user's, or a replica that is being replaced.
             yield f"  {'teacher':<29} {url}"
+
+
+def _process_notes(status: Status) -> dict[str, str]:
+    """By name, what to say of a process. Outside a stall, only the trainer's wait tells where a step's time goes."""
+    if not status.stalled:
+        if (status.quiet_s or 0) < _HEARTBEAT_LAG_S:
+            return {}
+        trainers = [each.name for each in status.processes if each.role == "trainer" and each.name in status.waiting]
+        return {name: f"waiting for {status.waiting[name]}" for name in trainers[:1]}
+    notes = {name: f"waiting for {what}" for name, what in own_waits(status.waiting, status.progress).items()}
+    urls = {entry.name: entry.url for entry in status.processes}
+    for name, problem in silent_engines(status.progress).items():
+        url = urls.get(name)
+        notes[name] = f"no answer yet from {url}, see logs/{name}.log" if url else f"not serving yet: {problem}"
+    return notes
 
 
 def finished_already(weights: Path) -> str:
@@ -142,7 +192,7 @@ def finished_already(weights: Path) -> str:
 def closing_lines(run_dir: RunDir, mode: RunMode, progress: Progress | None, seconds: float) -> Iterator[str]:
     replay = mode.replay
     if progress:
-        yield step_line(progress)
+        yield from _step_lines(progress)
         if replay:
             yield from _comparison(run_dir, replay)
         else:

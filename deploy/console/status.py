@@ -1,7 +1,11 @@
 """The state of a run, read from its directory."""
 
+from pathlib import Path
+
 import msgspec
 
+from deploy.console.reward_trend import read_recent_rewards
+from deploy.console.waits import START_PATIENCE_S, patience_after
 from schemas.errors import RunError
 from schemas.runtime.live import (
     HeartbeatRecord,
@@ -28,6 +32,13 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     """By process name, what it waits for."""
     teachers: list[str] = []
     """The URLs at which workers ask the teacher."""
+    starting: bool = False
+    """Whether a launcher has started the run, which has not trained a step since."""
+    quiet_s: float | None = None
+    """The time since the last step or the launch, whichever is later. None if there has been neither."""
+    stalled: bool = False
+    """Whether that is longer than expected, or unknown, so that the waits are worth showing."""
+    recent_rewards: list[float] = []
 
 
 def read_status(run_dir: RunDir) -> Status:
@@ -41,14 +52,38 @@ def read_status(run_dir: RunDir) -> Status:
     processes += [
         ProcessEntry(name, beat.role, beat.pid, None) for name, beat in beating.items() if beat.pid not in listed
     ]
+    progress = read_progress(run_dir)
+    launched_s, stepped_s = (
+        _age_s(run_dir, path) if processes else None for path in (run_dir.launched_config, run_dir.metrics)
+    )
+    starting = launched_s is not None and (stepped_s is None or launched_s < stepped_s)
+    quiet_s = launched_s if starting else stepped_s
     return Status(
         running=bool(processes),
         url=(addresses.url or None) if addresses else None,
-        progress=read_progress(run_dir),
+        progress=progress,
         processes=processes,
         waiting=_waits(beating),
         teachers=addresses.teachers if addresses else [],
+        starting=starting and progress is not None,
+        quiet_s=quiet_s,
+        stalled=bool(processes) and _is_stalled(progress, quiet_s, starting=starting),
+        recent_rewards=read_recent_rewards(run_dir),
     )
+
+
+def _age_s(run_dir: RunDir, path: Path) -> float | None:
+    try:
+        return max(file_system_time(run_dir.live) - path.stat().st_mtime, 0)
+    except OSError:
+        return None
+
+
+def _is_stalled(progress: Progress | None, quiet_s: float | None, *, starting: bool) -> bool:
+    if progress is None or quiet_s is None:
+        return True
+    patience_s = START_PATIENCE_S if starting else patience_after(progress.metrics.get("step_s") or 0)
+    return quiet_s >= patience_s and not progress.paused
 
 
 def read_waiting(run_dir: RunDir) -> dict[str, str]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import httpx
 
+from bus.streams import LogReplaced
 from deploy.planning.process_spec import STOP_ORDER, Lifetime, ProcessSpec
 from deploy.supervision.child import Child
 from deploy.supervision.failures import ProcessExit, RestartBudget
@@ -17,7 +18,7 @@ from deploy.supervision.restart_groups import Membership
 from deploy.supervision.task_watch import TaskWatch
 from deploy.supervision.unwritable import unwritable_failure
 from schemas.config.supervisor import SupervisorConfig
-from schemas.errors import RunError
+from schemas.errors import EXIT_FAILED, RunError
 from schemas.runtime.files import write_atomically
 from schemas.runtime.live import ProcessEntry, read_progress
 from schemas.runtime.run_dir import RunDir
@@ -33,6 +34,8 @@ _KILL_TIMEOUT_S = 60
 _LONGEST_BACKOFF_S = 2.0
 _GROUP_BACKOFF_S = 3 * _RUNNING_POLL_S
 """The wait before restarting a member of a restart group, so that no new member meets an old one."""
+_ONE_REFILL_S = 30
+"""Restarts for a refill that are less than this apart are taken to be for the same refill."""
 _GROUP_ENDED = "another process of its restart group ended"
 _CHECKPOINTING_ROLES = ("trainer", "recorder", "nats")
 """The processes without which no checkpoint is completed."""
@@ -68,6 +71,7 @@ class Supervisor:
         self._shielded = {spec.name for spec in specs if shields and (spec.role in _SHIELDED_ROLES or spec.drains)}
         self._retired: set[str] = set()
         self._winding_down = False
+        self._refill_told_until = 0.0
         self._children: dict[str, Child] = {}
         self._unfinished = {spec.name for spec in specs if spec.lifetime is Lifetime.REQUIRED}
         self._finished = asyncio.Event()
@@ -131,7 +135,7 @@ class Supervisor:
                 if spec.name in self._retired or (self._winding_down and spec.role not in _CHECKPOINTING_ROLES):
                     return
                 await self._require_writable(ended)
-                blame = await tasks.explain(ended)
+                blame = [] if _follows_refill(ended) else await tasks.explain(ended)
             if blame:
                 self._say("\n".join(blame))
                 if tasks.restarts_for_free(self._progress()):
@@ -152,12 +156,21 @@ class Supervisor:
             await asyncio.sleep(
                 _GROUP_BACKOFF_S if spec.restart_group else min(0.1 * 2 ** min(budget.spent, 10), _LONGEST_BACKOFF_S)
             )
-            self._say(f"{spec.name} {ended}; restart {budget.spent} of {self._config.max_restarts}, see {log}")
+            if _follows_refill(ended):
+                self._tell_of_refill()
+            else:
+                self._say(f"{spec.name} {ended}; restart {budget.spent} of {self._config.max_restarts}, see {log}")
         self.starting.pop(spec.name, None)
         if spec.lifetime is Lifetime.REQUIRED:
             self._unfinished.remove(spec.name)
             if not self._unfinished:
                 self._finished.set()
+
+    def _tell_of_refill(self) -> None:
+        """Every service restarts after a refill, and one line stands for them all."""
+        if time.monotonic() >= self._refill_told_until:
+            self._say("the log is being refilled from the recording, and the services rejoin it")
+        self._refill_told_until = time.monotonic() + _ONE_REFILL_S
 
     async def _require_writable(self, ended: ProcessExit) -> None:
         """Raise `RunError` if the disk explains a failure that the process has not explained itself."""
@@ -232,6 +245,7 @@ class Supervisor:
                 break
             if time.monotonic() > deadline:
                 return f"not ready within supervisor.startup_timeout_s = {timeout_s:g}: {fault.text}"
+            self.starting[spec.name] = f"not ready yet ({fault.text}), see {self._run_dir.log(spec.name)}"
         return None
 
     async def _watch_health(self, spec: ProcessSpec, child: Child, member: Membership | None) -> str | None:
@@ -297,6 +311,11 @@ class Supervisor:
         self._on_change(
             [ProcessEntry(spec.name, spec.role, child.pid, spec.url, spec.node) for spec, child in self._running()]
         )
+
+
+def _follows_refill(ended: ProcessExit) -> bool:
+    """Whether a service ended only because its log was replaced, as every service does then."""
+    return ended.code == EXIT_FAILED and ended.reason == str(LogReplaced())
 
 
 def _has_given_up(spec: ProcessSpec, fault: Fault) -> bool:

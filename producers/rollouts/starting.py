@@ -34,7 +34,7 @@ async def ready_runner(
         )
     deadlines = Deadlines(paused=ledger.paused)
     service.observers.append(lambda _: deadlines.set_paused(ledger.paused))
-    model = await service.until_ready(lambda: ledger.model, "the trainer to announce its model", timeout_s)
+    model = await service.until_ready(lambda: ledger.model, "the trainer to load its model", timeout_s)
     await service.until_ready(
         lambda: _engines_are_ready(ledger),
         "the engine admin to give the engines their weights",

@@ -124,6 +124,10 @@ if fault() == "out of memory":
     bytearray(1 << 60)
 if (fault() or "").startswith("die saying "):
     sys.exit(fault().removeprefix("die saying "))
+if fault_once("lose the log"):
+    from bus.streams import LogReplaced
+
+    sys.exit(f"error: {LogReplaced()}")
 if fault() == "refuse":
     print("error: this cannot work", file=sys.stderr)
     sys.exit(2)

@@ -126,6 +126,16 @@ def test_dead_frozen_and_failed_processes_are_replaced_and_a_busy_one_is_not(lau
     run.finish()
 
 
+def test_services_that_restart_for_a_refill_get_one_line_which_is_no_failure(launch):
+    run = launch(faults=dict.fromkeys(["packer-0", "monitor"], "lose the log")).wait_until_up()
+    run.wait_until(lambda: not any((run.out / "faults").iterdir()) and "refilled" in run.output, "the restarts")
+    run.wait_until(lambda: status_of(run)["waiting"].keys() >= {"packer-0", "monitor"}, "the new services")
+    run.finish()
+
+    assert run.output.count("the log is being refilled from the recording, and the services rejoin it") == 1
+    assert "exited" not in run.output
+
+
 def test_a_crash_loop_ends_with_the_culprits_words_and_code(launch):
     run = launch("supervisor.max_restarts=2", faults={"packer-0": "crash"})
 

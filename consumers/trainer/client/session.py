@@ -56,22 +56,30 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("rollbus.trainer")
 Save = Callable[[Path], object]
-"""Writes into an empty directory. With several ranks each calls it, and none may return before all have written."""
+"""A function that writes files into the empty directory that it is given.
+
+With several ranks, every rank calls it, and no rank may return from it before all ranks have written.
+"""
 _LOOK_FOR_A_REQUEST_S = 0.25
 
 
 class TrainerSession:
-    """A context manager, whose methods every rank calls in the same order. Leaving it after the last step ends the run.
+    """A training loop's connection to the run. It yields steps, and takes metrics, weights and checkpoints.
 
-    Rank 0 clears unfinished directories as it enters, so no rank may save before all have entered.
+    rollbus creates and enters the session, and passes it to your `train(config, session)`. Every rank must call its
+    methods in the same order: `announce_model` and `publish_weights` once, and then, for each step of `steps`, `report`,
+    `publish_weights`, and `save_checkpoint` if `checkpoint_due`.
+
+    It is a context manager, and leaving it after the last step ends the run. Rank 0 deletes half-written directories as
+    it enters, so no rank may save anything before all ranks have entered.
     """
 
     start_step: int
-    """The step that the model is at when training starts: 0, or the checkpoint's."""
+    """The number of steps that were trained before this start: 0, or the step of `checkpoint_path`."""
     trained_step: int
-    """The last step that was reported, or `start_step`."""
+    """The latest step that was passed to `report`, or else `start_step`."""
     checkpoint_path: Path | None
-    """The checkpoint to load before training, if there is one."""
+    """The directory of the checkpoint to load before training, or None if training starts from `model.name`."""
 
     def __init__(
         self, config: RunConfig, run_dir: RunDir, *, name: str | None = None, rank: int = 0, ranks: int = 1
@@ -79,10 +87,13 @@ class TrainerSession:
         if ranks != config.trainer.ranks:
             raise RunError(f"trainer.ranks = {config.trainer.ranks}, but {ranks} were started; several need torchrun")
         self.config = config
+        """The run's config as it was launched. `step_config` also has the changes of `rollbus set`."""
         self.run_dir = run_dir
+        """The run directory."""
         self._mode = resolve_mode(run_dir, config.max_steps)
         self._settings = StepSettings(config, run_dir, self._mode, rank)
         self.last_step = self._settings.last_step
+        """The step after which the run ends. It starts as `max_steps`, and may change while `steps` yields."""
         self._rank = rank
         self._data_ranks, self._data_rank = config.trainer.data_ranks, config.trainer.data_rank_of(rank)
         self._ledger = Ledger() if rank == 0 else RankLedger(self._data_ranks, self._data_rank)
@@ -150,7 +161,11 @@ class TrainerSession:
 
     @property
     def step_config(self) -> RunConfig:
-        """`config` as `rollbus set` has changed it for the step that `steps` yielded last, or else for `start_step`."""
+        """The config of the current step, with the changes that `rollbus set` has made to the live run.
+
+        Read the learning rate and the loss's coefficients from it at each step. Before the first step, it is the config
+        of `start_step`.
+        """
         return self._settings.read()
 
     def announce_model(
@@ -161,9 +176,11 @@ class TrainerSession:
         max_positions: int | None,
         batching: Batching = PLAIN_BATCHING,
     ) -> None:
-        """Tell workers and packers the model's shape. `layout` is None for a dense model.
+        """Tell the workers and packers the model's shape. Call it once, before `steps`.
 
-        `batching` is for the built-in trainer. Without it every sample comes, in micro-batches of `packer.max_tokens`.
+        `layout` is `moe_layout(model)`, or None for a dense model or a run without routes. `max_positions` is the
+        model's context length, if it has a limit. Leave `batching` unset: your loop then gets every sample whole, in
+        micro-batches of up to `packer.max_tokens` tokens.
         """
         self._batching = batching
         self._publish(
@@ -171,18 +188,20 @@ class TrainerSession:
         )
 
     def steps(self, checkpoint_if_due: Callable[[int], object] | None = None) -> "Iterator[Step]":
-        """Yield each step after `start_step`. The next one is read while this one trains.
+        """Yield each step after `start_step`, waiting until its data is ready. The next step is read in the background.
 
-        If the run ends early, as when no signal is left, they stop there and `last_step` becomes the last one yielded.
-        `rollbus set` may move `last_step` too, as a step is yielded.
-        If a checkpoint is requested during a wait for data, all ranks call `checkpoint_if_due(trained_step)`.
+        If the run ends early, as when no group has a learning signal any more, the iteration stops and `last_step`
+        becomes the last step that was yielded. `rollbus set` may also move `last_step`, as a step is yielded.
+
+        If a checkpoint is requested during a wait for data, all ranks call `checkpoint_if_due(trained_step)`. Without
+        that function, the request waits until the next step has been trained.
         """
         if self._rank == 0:
             cut_after(self.run_dir.metrics, self.start_step)
         number = self.start_step + 1
         reads = deque([self._bus.start(self._read(number))] if number <= self.last_step else [])
         while reads:
-            self._await_idly(reads[0], f"a packer to build step {number}", checkpoint_if_due)
+            self._await_idly(reads[0], f"step {number}'s rollouts from a packer", checkpoint_if_due)
             if reads[0].result() is None:
                 self.last_step = number - 1
                 return
@@ -229,17 +248,18 @@ class TrainerSession:
         return Step(number, built.loss_tokens, built.rollouts, micro_batches, built.updates)
 
     def note_progress(self) -> None:
-        """Say that a step advances, as at each micro-batch. Optional: it lets a hang that keeps the CPU busy be noticed.
+        """Tell the hang detector that the step is advancing. It is optional; call it at each micro-batch.
 
-        Until the step is reported, the trainer is restarted if `supervisor.hang_timeout_s` passes without another call.
+        From this call until `report`, the trainer is restarted if `supervisor.hang_timeout_s` passes without another
+        call. Without these calls, only a hang that uses no CPU is detected.
         """
         self._watch.note_progress()
 
     def report(self, step: "Step", metrics: Mapping[str, float | None]) -> None:
-        """Record that `step` is trained. Rank 0's `metrics` join the packer's in `metrics.jsonl` and the log.
+        """Mark `step` as trained. Rank 0's `metrics` are logged with rollbus's own, in `metrics.jsonl` and the monitor.
 
-        Raises `RunError` if `mismatch_kl` or `route_disagreement` shows that the engines run another model, or if
-        `update_skipped` or `grad_norm` shows that the run has diverged.
+        Four metrics are checked if you give them. Raises `RunError` if `mismatch_kl` or `route_disagreement` shows that
+        the engines run another model, or if `update_skipped` or `grad_norm` shows that the run has diverged.
         """
         if "step" in metrics:
             raise RunError("no metric may be named `step`: that is the step's number, which a resume relies on")
@@ -276,10 +296,14 @@ class TrainerSession:
             require_same_model(step.number, values, self.config.trainer, self.config.model.dtype)
 
     def publish_weights(self, step: int, save: Save | None) -> None:
-        """Have the engines serve the weights that `save` writes. None stands for `model.name` as it is.
+        """Have `save(directory)` write the weights of `step` as a Hugging Face model, and have the engines load them.
 
-        Nothing happens while a recovering trainer is still behind the weights that it had published before.
-        Weights that are due for an evaluation stay on the engines until that is over, and newer ones wait on the disk.
+        Call it for `start_step`, and after each step. `Exporter.save` is a suitable `save`, and None publishes
+        `model.name` unchanged.
+
+        After a restart from a checkpoint, the call does nothing until training has caught up with the weights that were
+        published before. Weights that are due for an evaluation stay on the engines until it ends, and newer weights
+        wait on the disk.
         """
         if not self._publishes(step):
             return
@@ -288,9 +312,10 @@ class TrainerSession:
         self._publisher.publish_weights(label, save)
 
     def publish_snapshot(self, step: int, take: Callable[[], Snapshot]) -> None:
-        """Like `publish_weights`, but only `take` runs on this thread, and its snapshot is written in the background.
+        """Like `publish_weights`, but write in the background. `take()` runs on this thread, and copies the weights.
 
-        It first waits while two earlier snapshots are unwritten. A write that fails raises from a later call.
+        `Exporter.snapshot` is a suitable `take`. The call first waits while two earlier snapshots are unwritten. The
+        error of a failed write is raised by a later call.
         """
         if self._publishes(step):
             self._publisher.publish_snapshot(new_label(step), take)
@@ -300,9 +325,11 @@ class TrainerSession:
         return step >= (self._publish_from if self._mode.generates else self.last_step)
 
     def checkpoint_due(self, step: int) -> bool:
-        """Whether the config or a request asks for a checkpoint. A request may reach ranks apart, so have them agree.
+        """Return whether to save a checkpoint after `step`: by `checkpoint.every`, at the last step, or on request.
 
-        While updates are being skipped, a regular checkpoint is put off, so that it displaces no good one.
+        A request can reach the ranks at different moments, so several ranks must agree on the answer, as by an
+        all-reduce. While updates are being skipped for gradients that are not finite, a regular checkpoint is put off,
+        so that it does not displace a good checkpoint.
         """
         if step == self._checkpoint_step:
             return False
@@ -315,12 +342,18 @@ class TrainerSession:
         return self._bus.call(self._checkpoint_is_requested())
 
     def save_checkpoint(self, step: int, save: Save) -> None:
-        """Have `save` write a checkpoint. After a crash, `checkpoint_path` is the last directory that it wrote."""
+        """Have `save(directory)` write a checkpoint of `step`, in any format that your loop can load.
+
+        After a restart, `checkpoint_path` is the latest such directory.
+        """
         self._publisher.save_checkpoint(step, save)
         self._checkpoint_step, self._owes_checkpoint = step, False
 
     def save_checkpoint_snapshot(self, step: int, take: Callable[[], Snapshot]) -> None:
-        """Like `save_checkpoint`, but only `take` runs on this thread, once the checkpoint before is written."""
+        """Like `save_checkpoint`, but write in the background. `take()` runs on this thread, and copies the state.
+
+        The call first waits until the previous checkpoint is written.
+        """
         self._publisher.save_checkpoint_snapshot(step, take)
         self._checkpoint_step, self._owes_checkpoint = step, False
 
