@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from deploy.cli import doctor, forking, joining, launching, live, recorded, rescoring, steering
+from deploy.cli import doctor, forking, joining, launching, live, recorded, rescoring, steering, viewing
 from deploy.cli.estimate import estimate
 from deploy.cli.verify import verify
 from schemas.errors import RollbusError, first_error
@@ -39,6 +39,6 @@ def main() -> None:
 
 main.add_command(estimate)
 main.add_command(verify)
-for _module in (launching, doctor, live, steering, joining, recorded, forking, rescoring):
+for _module in (launching, doctor, live, steering, joining, recorded, viewing, forking, rescoring):
     for _command in _module.COMMANDS:
         main.add_command(_command)

@@ -84,7 +84,7 @@ def export_parquet(
         summaries = find_summaries(run_dir, step)
     else:
         summaries = [each for each in read_summaries(run_dir) if step in (None, each.step) and not only_given_up]
-    maker = RowMaker(run_dir, warn)
+    maker = RowMaker.of_run(run_dir, warn)
     rows = chain(maker.of_groups(history, groups) if history else [], *map(maker.of_evaluation, summaries))
     with _new_file(out) as draft, rare_collections():
         count = _write(draft, (_table(batch, maker.tokenizer) for batch in _batches(rows)))

@@ -1,8 +1,8 @@
 """A run's rollouts as rows of one shape, whether they were for training or for evaluation. docs/querying.md has the columns."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 from msgspec import Struct
 
@@ -11,7 +11,7 @@ from bus.recording.fates import Fate
 from bus.recording.history import History
 from bus.recording.reader import Warn
 from deploy.inspection.dropped import read_dropped
-from deploy.inspection.task_lookup import TaskLookup, TaskText
+from deploy.inspection.task_lookup import GivenText, TaskLookup, TaskText
 from deploy.inspection.views import decoder_of, load_backend_tokenizer
 from schemas.columns import TOKENS, Columns, Ragged
 from schemas.config.loading import load_config
@@ -20,6 +20,9 @@ from schemas.errors import PayloadError, RecordingError, RunError
 from schemas.events import Evaluated, GroupDropped, GroupFinished, Sample, label_step
 from schemas.group_payload import decode_columns
 from schemas.runtime.run_dir import RunDir
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
 
 _T = TypeVar("_T")
 SEPARATOR = "\n"
@@ -70,20 +73,27 @@ class GroupRows(Struct, kw_only=True, gc=False):
 class RowMaker:
     """Call `warn_of_gaps` once all rows are made."""
 
-    def __init__(self, run_dir: RunDir, warn: Warn) -> None:
-        self.tokenizer = load_backend_tokenizer(load_config(run_dir.config).model, warn, loss="leaving out the text")
-        self._run_dir, self._warn = run_dir, warn
-        self._tasks = TaskLookup(run_dir, self.tokenizer, warn)
+    def __init__(self, run_dir: RunDir, warn: Warn, tokenizer: "Tokenizer | None", tasks: TaskLookup | None) -> None:
+        self.tokenizer = tokenizer
+        self._run_dir, self._warn, self._tasks = run_dir, warn, tasks
         self._decode = decoder_of(self.tokenizer)
         self._unreadable: Counter[str] = Counter()
         self._first_problem: dict[str, str] = {}
 
+    @classmethod
+    def of_run(cls, run_dir: RunDir, warn: Warn) -> "RowMaker":
+        """Make one with the run's own tokenizer and tasks."""
+        tokenizer = load_backend_tokenizer(load_config(run_dir.config).model, warn, loss="leaving out the text")
+        return cls(run_dir, warn, tokenizer, TaskLookup(run_dir, tokenizer, warn))
+
     def of_groups(self, history: History, fates: Iterable[Fate]) -> Iterator[GroupRows]:
-        for fate in fates:
-            if isinstance(fate.result, GroupFinished):
-                yield self._finished(history, fate, fate.result)
-            elif not fate.skipped:
-                yield self._given_up(history, fate, fate.result)
+        """A task that sampling by difficulty skipped has no rows."""
+        return (self.of_group(history, fate) for fate in fates if not fate.skipped)
+
+    def of_group(self, history: History, fate: Fate) -> GroupRows:
+        if isinstance(fate.result, GroupFinished):
+            return self._finished(history, fate, fate.result)
+        return self._given_up(history, fate, fate.result)
 
     def of_evaluation(self, summary: Evaluated) -> Iterator[GroupRows]:
         try:
@@ -111,7 +121,7 @@ class RowMaker:
                 row.metrics = _metrics_of(group.metrics, index)
             rows.append(row)
             start += row.tokens or 0
-        task = self._tasks.of_group(group.env, group.task, group.group, self._given_text(rows))
+        task = self._task_of(group, self._given_text(rows))
         return _group_rows(fate, task, rows or [RolloutRow()], group.split)
 
     def _given_up(self, history: History, fate: Fate, drop: GroupDropped) -> GroupRows:
@@ -124,7 +134,7 @@ class RowMaker:
         rows = [_unfinished(index, each) for index, each in enumerate(kept.transcripts)] or [RolloutRow()]
         for row in rows:
             row.engines = drop.engines
-        task = self._tasks.of_group(drop.env, drop.task, drop.group, lambda: rows[0].text)
+        task = self._task_of(drop, lambda: rows[0].text)
         if task.fields is None and kept.prompt is not None and not kept.cut:
             task = TaskText.of(kept.prompt, kept.answer, kept.fields)
         return _group_rows(fate, task, rows, None)
@@ -147,7 +157,9 @@ class RowMaker:
         rows = rows or [RolloutRow()]
         for row in rows:
             row.weights, row.weights_step = [summary.label], summary.step
-        prompt, answer, fields = self._tasks.of_evaluation(result, summary.step, self._given_text(rows))
+        prompt, answer, fields = TaskText.of(None, result.answer, None)
+        if self._tasks:
+            prompt, answer, fields = self._tasks.of_evaluation(result, summary.step, self._given_text(rows))
         return GroupRows(
             kind="eval",
             step=summary.step,
@@ -162,7 +174,10 @@ class RowMaker:
             rollouts=rows,
         )
 
-    def _given_text(self, rows: list[RolloutRow]) -> Callable[[], str | None]:
+    def _task_of(self, result: GroupFinished | GroupDropped, given: GivenText) -> TaskText:
+        return self._tasks.of_group(result.env, result.task, result.group, given) if self._tasks else TaskText()
+
+    def _given_text(self, rows: list[RolloutRow]) -> GivenText:
         def given() -> str | None:
             if not (self._decode and rows and rows[0].sample_ids):
                 return None

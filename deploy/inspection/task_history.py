@@ -33,7 +33,7 @@ def task_view(history: History, env: str | None, task: int, warn: Warn) -> Json:
     The prompt and the answer are the latest. An attempt from before a fork changed them has its own in `task_then`.
     """
     env, is_evaluated_apart = _choose_env(history, env)
-    maker = RowMaker(history.run_dir, warn)
+    maker = RowMaker.of_run(history.run_dir, warn)
     with rare_collections():
         own = (fate for fate in fates(history) if fate.result.task == task and fate.result.env == env)
         attempts = [_group_attempt(history, maker, fate) for fate in own]

@@ -1,0 +1,1 @@
+"""`rollbus view`: a read-only web server over run directories, and its page."""
