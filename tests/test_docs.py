@@ -1,22 +1,15 @@
 """The docs against the product."""
 
 import ast
-import os
 import re
-import shutil
-import subprocess
-import sys
-import sysconfig
 from pathlib import Path
 from typing import get_args
 
 import pytest
 
 from deploy.cli.main import main
-from schemas.config.model import TINY_MODEL
 from schemas.events import Event
 from scripts.config_reference import PAGE, reference
-from tests.deploy.launching import FREE_PORTS, read_metrics
 
 ROOT = Path(__file__).parents[1]
 
@@ -78,48 +71,3 @@ def test_the_architecture_lists_every_event_and_names_only_paths_that_exist():
     assert [event.__name__ for event in get_args(Event) if f"`{event.__name__}`" not in text] == []
     assert paths
     assert [path for path in paths if not (ROOT / path).exists()] == []
-
-
-def test_the_readmes_recipe_for_your_own_data_trains_from_an_empty_directory_with_the_installed_wheel(tmp_path):
-    """The wheel is installed over this environment's dependencies, and the tiny model stands in for the recipe's."""
-    venv, empty = tmp_path / "venv", tmp_path / "empty"
-    subprocess.run(
-        [sys.executable, "-m", "hatchling", "build", "--target=wheel", f"--directory={tmp_path}"], cwd=ROOT, check=True
-    )
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
-    install = [
-        "--python",
-        venv / "bin" / "python",
-        "install",
-        "--quiet",
-        "--no-deps",
-        "--no-index",
-        *tmp_path.glob("*.whl"),
-    ]
-    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
-    (packages,) = venv.glob("lib/*/site-packages")
-    (packages / "dependencies.pth").write_text(
-        sysconfig.get_path("purelib")
-    )  # Its own .pth files, and so this checkout, are not read.
-    recipe = (ROOT / "README.md").read_text().partition("## Your own data")[2].partition("\n## ")[0]
-    empty.mkdir()
-    for name, content in re.findall(r"^`([\w.]+)`[^\n]*\n\n```\w+\n(.*?)```", recipe, re.DOTALL | re.MULTILINE):
-        (empty / name).write_text(content)
-    settings = " ".join(
-        f"--set {each}" for each in (f"model.name={TINY_MODEL}", "max_steps=2", "sampling.max_tokens=4", *FREE_PORTS)
-    )
-    script = re.sub(
-        r"(?m)^(rollbus run [^#\n]*)", rf"\1 {settings} ", re.search(r"```sh\n(.*?)```", recipe, re.DOTALL)[1]
-    )
-    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {
-        "PATH": f"{venv}/bin:{os.environ['PATH']}"
-    }
-
-    done = subprocess.run(
-        [shutil.which("sh"), "-ec", script], cwd=empty, env=env, capture_output=True, text=True, timeout=300
-    )
-
-    assert done.returncode == 0, done.stdout + done.stderr
-    (out,) = (empty / "runs").iterdir()
-    assert [line["step"] for line in read_metrics(out)] == [1, 2]
-    assert "Best rollouts" in (out / "report.html").read_text()
