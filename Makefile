@@ -5,7 +5,9 @@ BIN := $(VENV)/bin
 # The tests start hundreds of processes. Without cached bytecode, each one that imports vLLM takes twice as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-runs test-second-device test-full-size test-models test-cluster test-vllm setup-gpu test-gpu rehearse-gpu chaos fuzz lint constraints check-gpu-set
+CLUSTER_PACKAGES := slurmctld slurmd slurm-client munge shellcheck iproute2
+
+.PHONY: setup setup-all apt-packages demo test test-runs test-browser test-second-device test-full-size test-models test-cluster test-vllm setup-gpu test-gpu rehearse-gpu chaos fuzz lint constraints check-gpu-set
 
 setup: $(VENV)/.installed
 	@scripts/install-nats-server $(BIN)
@@ -13,9 +15,15 @@ setup: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[dev]'
-	@# pip would compile on one core. A few packages ship files that are not meant to compile.
-	$(BIN)/python -W ignore -m compileall -qq -j 0 $(VENV)/lib || true
+	@# pip would compile on one core, and the packages' own tests too. A few ship files that are not meant to compile.
+	$(BIN)/python -W ignore -m compileall -qq -j 0 -x 'site-packages/.*/tests/' $(VENV)/lib || true
 	touch $@
+
+# What the targets of .ci/run would each install on first use, so that `make --jobs` can overlap the installs.
+setup-all: $(VENV)/.installed apt-packages .venv-vllm-release/.installed .venv-servers/.installed
+
+apt-packages:
+	@scripts/apt-install chromium $(CLUSTER_PACKAGES)
 
 demo: setup
 	$(BIN)/rollbus demo
@@ -27,6 +35,10 @@ test: setup
 test-runs: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m runs
 
+test-browser: setup
+	@scripts/apt-install chromium
+	$(BIN)/pytest -m browser tests/browser
+
 test-full-size: setup
 	$(BIN)/pytest --numprocesses 2 -m full_size tests/full_size
 
@@ -37,7 +49,7 @@ test-models: setup
 	$(BIN)/pytest -m models
 
 test-cluster: setup .venv-servers/.installed
-	@scripts/apt-install slurmctld slurmd slurm-client munge shellcheck iproute2
+	@scripts/apt-install $(CLUSTER_PACKAGES)
 	$(BIN)/pytest -m cluster tests/cluster
 
 test-vllm: setup .venv-vllm/.installed .venv-vllm-release/.installed
