@@ -10,6 +10,7 @@ from bus.service import join
 from bus.streams import create_streams
 from schemas.config.loading import load_config
 from schemas.config.run import demo_config_path
+from schemas.runtime.gc_tuning import importing_without_gc
 from schemas.runtime.heartbeat import Heartbeat
 from schemas.runtime.mode import resolve_mode
 from schemas.runtime.run_dir import RunDir
@@ -24,6 +25,13 @@ def pytest_configure(config):
     """Keep every test on the CPU but those of `make test-gpu`."""
     if config.option.markexpr != "gpu" and shutil.which("nvidia-smi"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting tests imports torch and much else, which the garbage collector need walk neither now nor later."""
+    with importing_without_gc():
+        return (yield)
 
 
 @pytest.fixture

@@ -21,6 +21,7 @@ from deploy.supervision.node import live_files, supervising
 from deploy.supervision.stop_signals import handle_stop_signals
 from deploy.supervision.supervisor import Supervisor
 from schemas.config.run import RunConfig
+from schemas.runtime.gc_tuning import tune_gc
 from schemas.runtime.live import write_addresses, write_processes
 from schemas.runtime.mode import RunMode
 from schemas.runtime.ports import PortClaims
@@ -66,6 +67,7 @@ def _catch_up(
 
 
 def _execute(config: RunConfig, run_dir: RunDir, placement: Placement, node: Node) -> signal.Signals | None:
+    tune_gc()
     announce = partial(write_processes, run_dir)
     checkpoint = FinalCheckpoint(config, run_dir, placement.mode)
     with (

@@ -18,6 +18,7 @@ from tests.producers.engine.client import request_body
 METRICS = {"step", "reward_mean", "loss", "grad_norm", "mismatch_kl", "route_disagreement", "policy_lag", "tokens"}
 METRICS |= {"computed_tokens", "peak_memory_bytes", "mfu"}
 ONE_ENGINE = "inference.deployment.engines_per_node=1"
+on_served_engines = pytest.mark.xdist_group("served")  # Otherwise each worker would start its own.
 
 
 def test_the_demo_learns_and_ends_on_its_last_weights_with_no_process_left(launch):
@@ -84,6 +85,7 @@ def served(tmp_path_factory):
 
 
 @pytest.mark.runs
+@on_served_engines
 def test_the_one_url_serves_generation_and_no_admin_route(served):
     chat = {"messages": [{"role": "user", "content": "12"}], "max_tokens": 2}
     with httpx.Client(base_url=served.processes["router"]["url"], trust_env=False, timeout=60) as client:
@@ -95,6 +97,7 @@ def test_the_one_url_serves_generation_and_no_admin_route(served):
 
 
 @pytest.mark.runs
+@on_served_engines
 @pytest.mark.parametrize("lag", [0, 1])
 @pytest.mark.parametrize("steps", [1, 2, 3])
 def test_a_short_run_on_engines_that_the_user_started_ends_with_no_process_left(launch, served, steps, lag):

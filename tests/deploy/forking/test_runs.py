@@ -15,6 +15,7 @@ from schemas.runtime.run_dir import RunDir
 from tests.deploy.launching import FREE_PORTS, Launch, assert_whole, files_under, read_metrics, recorded, rollbus
 
 pytestmark = pytest.mark.runs
+with_the_story = pytest.mark.xdist_group("story")  # Otherwise each worker would run the fixture.
 EVERY_CHECKPOINT = "checkpoint.every=1", "checkpoint.keep=1000"
 LR, BETAS, EPS, WEIGHT_DECAY = 5e-4, (0.5, 0.8), 1e-3, 0.1
 
@@ -61,6 +62,7 @@ def story(tmp_path_factory):
     return SimpleNamespace(fork=fork, parents_state=parents_state, parents_metrics=parents_metrics)
 
 
+@with_the_story
 def test_a_fork_between_checkpoints_has_its_parents_weights_and_optimiser_state(story, tmp_path):
     fork = story.fork
 
@@ -73,6 +75,7 @@ def test_a_fork_between_checkpoints_has_its_parents_weights_and_optimiser_state(
     assert_whole(fork, 6)
 
 
+@with_the_story
 def test_a_fork_goes_on_from_those_moments_with_its_own_settings_of_adamw(story, tmp_path):
     before, after = story.parents_state, tensors_of(RunDir(story.fork.out).checkpoint(5), tmp_path)
     name, lr = "model.layers.0.self_attn.q_proj.weight", LR * 5 / 10  # Step 5 of the parent's warm-up of 10.
@@ -87,6 +90,7 @@ def test_a_fork_goes_on_from_those_moments_with_its_own_settings_of_adamw(story,
     torch.testing.assert_close(after[f"model.{name}"], expected, rtol=1e-6, atol=1e-9)
 
 
+@with_the_story
 def test_a_fork_of_a_fork_catches_up_through_both_runs_settings_though_it_is_killed(story, launch, tmp_path):
     parent = RunDir(shutil.copytree(story.fork.out, tmp_path / "parent"))
     expected = tensors_of(parent.checkpoint(5), tmp_path)
