@@ -140,7 +140,7 @@ def _engine_state(engine: EngineProgress) -> str:
     if is_still_loading(engine):
         return "starting"
     if engine.problem:
-        return f"{'not serving yet' if engine.is_starting else 'out of rotation'}: {engine.problem}"
+        return f"not serving yet: {engine.problem}" if engine.is_starting else f"out of rotation: {engine.problem}"
     return f"serving {engine.label or 'nothing'}"
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 
 from deploy.console.reward_trend import read_recent_rewards
-from deploy.console.waits import START_PATIENCE_S, patience_after
+from deploy.console.waits import START_PATIENCE_S, is_still_loading, patience_after
 from schemas.errors import RunError
 from schemas.runtime.live import (
     HeartbeatRecord,
@@ -33,7 +33,7 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     teachers: list[str] = []
     """The URLs at which workers ask the teacher."""
     starting: bool = False
-    """Whether a launcher has started the run, which has not trained a step since."""
+    """Whether a launcher has started the run, which has not trained a step since, or whose engines all load."""
     quiet_s: float | None = None
     """The time since the last step or the launch, whichever is later. None if there has been neither."""
     stalled: bool = False
@@ -53,11 +53,7 @@ def read_status(run_dir: RunDir) -> Status:
         ProcessEntry(name, beat.role, beat.pid, None) for name, beat in beating.items() if beat.pid not in listed
     ]
     progress = read_progress(run_dir)
-    launched_s, stepped_s = (
-        _age_s(run_dir, path) if processes else None for path in (run_dir.launched_config, run_dir.metrics)
-    )
-    starting = launched_s is not None and (stepped_s is None or launched_s < stepped_s)
-    quiet_s = launched_s if starting else stepped_s
+    starting, quiet_s = _stage(run_dir, processes, progress) if processes else (False, None)
     return Status(
         running=bool(processes),
         url=(addresses.url or None) if addresses else None,
@@ -65,11 +61,23 @@ def read_status(run_dir: RunDir) -> Status:
         processes=processes,
         waiting=_waits(beating),
         teachers=addresses.teachers if addresses else [],
-        starting=starting and progress is not None,
+        starting=starting,
         quiet_s=quiet_s,
         stalled=bool(processes) and _is_stalled(progress, quiet_s, starting=starting),
         recent_rewards=read_recent_rewards(run_dir),
     )
+
+
+def _stage(run_dir: RunDir, processes: list[ProcessEntry], progress: Progress | None) -> tuple[bool, float | None]:
+    """Find `Status.starting` and `Status.quiet_s`, from the ages of the files that a launch and a step write."""
+    launched_s, stepped_s = _age_s(run_dir, run_dir.launched_config), _age_s(run_dir, run_dir.metrics)
+    if launched_s is None or not any(entry.role == "trainer" for entry in processes):
+        return False, stepped_s
+    if stepped_s is None or launched_s < stepped_s:
+        return True, launched_s
+    # A trainer that resumes touches `metrics.jsonl`, perhaps while the engines still load.
+    engines = progress.engines if progress else []
+    return bool(engines) and all(map(is_still_loading, engines)), stepped_s
 
 
 def _age_s(run_dir: RunDir, path: Path) -> float | None:
@@ -80,10 +88,12 @@ def _age_s(run_dir: RunDir, path: Path) -> float | None:
 
 
 def _is_stalled(progress: Progress | None, quiet_s: float | None, *, starting: bool) -> bool:
-    if progress is None or quiet_s is None:
+    if quiet_s is None:
         return True
-    patience_s = START_PATIENCE_S if starting else patience_after(progress.metrics.get("step_s") or 0)
-    return quiet_s >= patience_s and not progress.paused
+    if progress and progress.paused:
+        return False
+    step_s = progress.metrics.get("step_s") if progress else None
+    return quiet_s >= (START_PATIENCE_S if starting else patience_after(step_s or 0))
 
 
 def read_waiting(run_dir: RunDir) -> dict[str, str]:

@@ -56,7 +56,8 @@ def watch(run_dir, monkeypatch, capsys):
 
 
 def write_waits(run_dir, waits):
-    for pid, (name, what) in enumerate(waits.items()):
+    for number, (name, what) in enumerate(waits.items()):
+        pid = 1 if name == "trainer" else 100 + number
         live.write_heartbeat(run_dir, name, HeartbeatRecord(role=name.split("-")[0], pid=pid, waiting_for=what))
 
 
@@ -115,7 +116,9 @@ async def test_a_long_evaluation_shows_its_count_and_is_no_stall(watch, run_dir)
 
 
 def launch(run_dir, seconds_ago):
-    live.write_processes(run_dir, [ProcessEntry("engine-0", "engine", 99, "http://e")])
+    live.write_processes(
+        run_dir, [ProcessEntry("engine-0", "engine", 99, "http://e"), ProcessEntry("trainer", "trainer", 1, None)]
+    )
     run_dir.live.mkdir(exist_ok=True)
     run_dir.launched_config.touch()
     backdate(run_dir.launched_config, seconds_ago)
@@ -140,7 +143,7 @@ def test_status_shows_the_waits_of_a_start_only_once_it_is_slow(run_dir, unanswe
     assert slow.count("waiting for the trainer to load its model") == 9
 
 
-@pytest.mark.parametrize(("seconds", "waits"), [(0, []), (100, ["rollouts"]), (130, ["workers", "rollouts"])])
+@pytest.mark.parametrize(("seconds", "waits"), [(0, []), (100, ["rollouts"]), (130, ["rollouts", "workers"])])
 def test_status_shows_no_stale_wait_then_the_trainers_and_in_a_stall_all(run_dir, seconds, waits):
     launch(run_dir, 1000)
     live.write_progress(run_dir, Progress(step=3, max_steps=5, metrics={"step_s": 60}))
