@@ -13,6 +13,8 @@ from deploy.cli.options import directory_argument, json_option
 from deploy.cli.reading import STEP, open_history, print_lines, warn
 from schemas.runtime.options import set_option
 
+_COMPARISON = "comparison.html"
+
 
 @click.command()
 @directory_argument
@@ -89,19 +91,26 @@ def replay(directory: Path, out: Path, first: int | None, last: int | None, over
 
 
 @click.command()
-@directory_argument
-@click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="[default: DIR/report.html]")
-def report(directory: Path, out: Path | None) -> None:
-    """Write a run's report as one HTML page.
+@click.argument("directories", metavar="DIR...", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option(
+    "--out",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help=f"The file to write.  [default: DIR/report.html, or for several runs ./{_COMPARISON}]",
+)
+def report(directories: Sequence[Path], out: Path | None) -> None:
+    """Write the report of one run, or of several, as one HTML page.
 
-    It has the reward, the KL, each layer's expert load, a timeline, and the best and worst recent rollouts.
+    It has the curves of the main metrics, each layer's expert load, a timeline, and the best and worst recent rollouts.
+    The curves of several runs are laid over each other, beside the settings in which the runs differ.
     """
     from deploy.inspection.report import render_report
     from deploy.supervision.failures import explaining_os_errors
 
-    history = open_history(directory)
-    page = render_report(history, warn)
-    out = out or directory / history.run_dir.report.name  # Printed below, so spelt as the user spelt DIR.
+    distinct = {directory.resolve(): directory for directory in directories}
+    histories = [open_history(directory) for directory in distinct.values()]
+    page = render_report(histories, warn)
+    if out is None:  # Printed below, so spelt as the user spelt DIR.
+        out = directories[0] / histories[0].run_dir.report.name if len(histories) == 1 else Path(_COMPARISON)
     with explaining_os_errors("write the report"):
         out.write_text(page, encoding="utf-8")
     click.echo(out)

@@ -109,9 +109,16 @@ def test_in_its_report_and_in_the_terminal_model_text_stays_text(recording):
     assert not re.search(r"<script|https?://|\x1b", page)
     assert re.findall(r"<h2>([A-Z][\w ]+\w)", page) == [
         "Reward",
+        "Entropy",
+        "Sampled tokens in a rollout",
+        "Share of rollouts cut at sampling",
+        "Gradient norm",
+        "Loss",
+        "Learning rate",
         "KL from the engines to the trainer",
         "Share of routers that would choose otherwise",
-        "Gradient norm",
+        "Lag",
+        "Share of samples cut at packer",
         "Seconds of a step",
         "Evaluation of step 4",
         "Expert load by layer",
