@@ -1,10 +1,8 @@
 """Writes docs/config.md from the config's models: `python scripts/config_reference.py`."""
 
-import ast
 import inspect
 import json
 from collections.abc import Iterator
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -15,66 +13,113 @@ from schemas.config.deployment import MAX_ENGINES
 from schemas.config.run import RunConfig
 from schemas.config.section import LONGEST_TIME_S, Section
 from schemas.nesting import MAX_DEPTH
+from scripts.docstrings import class_definition, described_assignments
 
 PAGE = Path(__file__).parents[1] / "docs" / "config.md"
 _BOUNDS = {"gt": "above", "ge": "at least", "lt": "below", "le": "at most"}
-_INTRODUCTION = f"""# Config
+_INTRODUCTION = """# Config
 
-A config is a TOML file. `--set KEY=VALUE` overrides any key; the value is read as TOML, or else as text. A key that is
-not listed here is an error. A relative path is looked for beside the config file, and then in the working directory.
-Your own code is named as `module:name` or `path/to/file.py:name`.
+This page lists every config key, with its default. [Migrating](migrating.md) translates the keys of verl, prime-rl and
+TRL, and `examples/` has whole configs to start from.
 
-For the usual keys of verl, prime-rl, slime and TRL, the error gives rollbus's key or says "not supported". So
-`--set actor_rollout_ref.rollout.n=8` answers `set rollouts.group_size`.
+A config is a TOML file, and only `model.name` and an environment are needed to train:
 
-`python scripts/config_reference.py` writes this page from the models in `schemas/config/`.
+```toml
+model.name = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
-## Limits
+[env.mine]
+tasks = "tasks.jsonl"
+```
 
-A number is never `true`, `false`, `nan` or `inf`. A key's row gives its range where that is narrower than these.
+- `--set KEY=VALUE` overrides a key on the command line, as in `--set trainer.lr=2e-6`. The value is read as TOML, or
+  else as text.
+- A key that is not listed here is an error. If the key is a usual one of verl, prime-rl, slime or TRL, the error names
+  rollbus's key or says "not supported".
+- A relative path is looked for beside the config file, and then in the working directory.
+- Your own function or class is named as `module:name` or `path/to/file.py:name`.
+- A key that ends in `_s` is a time in seconds.
 
-| What | Limit |
+The descriptions use these terms, and the [glossary](architecture.md#glossary) has more:
+
+| Term | Meaning |
 |---|---|
-| a whole number | at most 2^63 - 1; `seed` may reach 2^64 - 1 |
-| a time, whose key ends in `_s` | at least {limits.SHORTEST_TIME_S:g}; one above {LONGEST_TIME_S:g}, which is 31 years, counts as that |
-| any other number | 0, or of a size from {limits.SMALLEST:g} to {limits.LARGEST:g}; the thresholds `max_grad_norm`, `max_mismatch_kl`, `easy_reward`, `hard_reward` and `pass_threshold` take any size |
-| engines in a deployment | {MAX_ENGINES:,} |
-| the file, or the value of a `--set` | {toml_text.MAX_TOML_BYTES >> 20} MiB, {toml_text.MAX_TABLES:,} tables and arrays, nested {MAX_DEPTH} deep, and integers of {toml_text.MAX_DIGITS} digits |
-| the config with every default written out | {limits.MAX_CONFIG_BYTES:,} bytes |
+| task, rollout, group | one prompt with what its reward needs; one attempt at a task; all attempts at a task that are compared with each other |
+| sample | one unbroken token sequence of a rollout. A rollout is one sample unless its history was rewritten between turns. |
+| step | training on one batch of groups, which gives the engines one new version of the weights |
+| lag | staleness: how many steps older the weights that sampled a group are than the weights that train on it |
+| engine, rank | one inference server; one process of the trainer |
+| routes | the experts that each token went through in a mixture-of-experts (MoE) model |
+"""
+_LIMITS = f"""## Limits
+
+These limits apply to every key, besides any range in the key's own row. A number is never `true`, `false`, `nan` or `inf`.
+
+| Value | Limit |
+|---|---|
+| an integer | at most 2^63 - 1, except that `seed` may reach 2^64 - 1 |
+| a time in seconds | at least {limits.SHORTEST_TIME_S:g}. A time above {LONGEST_TIME_S:g}, which is 31 years, is lowered to that. |
+| any other number | 0, or of a magnitude from {limits.SMALLEST:g} to {limits.LARGEST:g}. The thresholds `max_grad_norm`, `max_mismatch_kl`, `easy_reward`, `hard_reward` and `pass_threshold` may have any magnitude. |
+| the number of engines in a deployment | at most {MAX_ENGINES:,} |
+| the config file, or the value of one `--set` | at most {toml_text.MAX_TOML_BYTES >> 20} MiB, {toml_text.MAX_TABLES:,} tables and arrays, {MAX_DEPTH} levels of nesting, and {toml_text.MAX_DIGITS} digits in an integer |
+| the config with every default written out | at most {limits.MAX_CONFIG_BYTES:,} bytes |
+
+`python scripts/config_reference.py` writes this page from the descriptions in `schemas/config/`.
 """
 
 
 def reference() -> str:
-    return "\n".join([_INTRODUCTION, *_section(RunConfig, "", "", {})])
+    return "\n".join([_INTRODUCTION, _contents(), *_section([RunConfig], "", "", {}), _LIMITS])
 
 
-def _section(model: type[Section], name: str, about: str, seen: dict[type[Section], str]) -> Iterator[str]:
-    yield (f"## `[{name}]`\n" if name else "## Top level\n") + (f"\n{about}\n" if about else "")
-    if seen.setdefault(model, name) != name:
-        yield f"The keys are those of `[{seen[model]}]`.\n"
-        return
-    texts = _descriptions(model)
-    sections = {key: list(_sections_in(field.annotation)) for key, field in model.model_fields.items()}
-    rows = [
-        _row(key, field, texts[key] + _range(f"{name}.{key}", field))
-        for key, field in model.model_fields.items()
-        if not sections[key]
-    ]
-    if rows:
-        yield "\n".join(["| Key | Default | |", "|---|---|---|", *rows, ""])
-    for key, members in sections.items():
-        suffix = ".NAME" if get_origin(model.model_fields[key].annotation) is dict else ""
-        for member in members:
-            yield from _section(member, f"{name}.{key}{suffix}".lstrip("."), texts.get(key, ""), seen)
+def _contents() -> str:
+    names = [name for _, name, _ in _subsections(RunConfig, "")]
+    links = [f"[`{name}`](#{name.replace('.', '').lower()})" for name in names]
+    return "Sections: " + ", ".join(links) + ".\n"
+
+
+def _section(models: list[type[Section]], name: str, about: str, seen: dict[type[Section], str]) -> Iterator[str]:
+    """Yield a section and those within it. It has several models if its `type` key chooses between them."""
+    yield f"## `[{name}]`\n\n{about}\n" if name else "## Top level\n"
+    for model in models:
+        if seen.setdefault(model, name) != name:
+            yield f"The keys are those of `[{seen[model]}]`.\n"
+            continue
+        if len(models) > 1:
+            (kind,) = get_args(model.model_fields["type"].annotation)
+            yield f'With `type = "{kind}"`:\n'
+        texts = _descriptions(model)
+        rows = [
+            _row(key, field, texts[key] + _range(f"{name}.{key}", field))
+            for key, field in model.model_fields.items()
+            if not any(_sections_in(field.annotation))
+        ]
+        yield "\n".join(["| Key | Default | Meaning |", "|---|---|---|", *rows, ""])
+        for key, inner_name, inner_models in _subsections(model, name):
+            yield from _section(inner_models, inner_name, texts[key], seen)
+
+
+def _subsections(model: type[Section], name: str) -> Iterator[tuple[str, str, list[type[Section]]]]:
+    """Yield the key, the full name and the models of each section directly within the section `name`."""
+    for key, field in model.model_fields.items():
+        if models := list(_sections_in(field.annotation)):
+            suffix = ".NAME" if get_origin(field.annotation) is dict else ""
+            yield key, f"{name}.{key}{suffix}".lstrip("."), models
 
 
 def _row(key: str, field: FieldInfo, text: str) -> str:
     value = None if field.is_required() else field.get_default(call_default_factory=True)
     written = json.dumps(value).replace('": ', '" = ')
     default = "required" if field.is_required() else "unset" if value is None else f"`{written}`"
-    if get_origin(field.annotation) is Literal:
-        text += " One of: " + ", ".join(f"`{choice}`" for choice in get_args(field.annotation)) + "."
+    choices = [f"`{choice}`" for choice in _choices(field.annotation)]
+    if len(choices) > 1 and not all(choice in text for choice in choices):
+        text += f" One of: {', '.join(choices)}."
     return f"| `{key}` | {default} | {text} |"
+
+
+def _choices(annotation: Any) -> list[str]:
+    """The values of a key that takes one of a fixed list, whether or not the key may be left unset."""
+    members = get_args(annotation) if type(None) in get_args(annotation) else [annotation]
+    return [choice for member in members if get_origin(member) is Literal for choice in get_args(member)]
 
 
 def _range(key: str, field: FieldInfo) -> str:
@@ -104,13 +149,8 @@ def _sections_in(annotation: Any) -> Iterator[type[Section]]:
 
 def _descriptions(model: type[Section]) -> dict[str, str]:
     """The string that follows each field in the source."""
-    texts = {}
-    for parent in model.__mro__[: model.__mro__.index(Section)]:
-        (definition,) = ast.parse(inspect.getsource(parent)).body
-        for field, following in pairwise(definition.body):  # type: ignore[attr-defined]
-            if isinstance(field, ast.AnnAssign) and isinstance(following, ast.Expr):
-                texts[ast.unparse(field.target)] = ast.literal_eval(following.value)
-    return texts
+    parents = reversed(model.__mro__[: model.__mro__.index(Section)])
+    return {key: text for parent in parents for key, _, text in described_assignments(class_definition(parent).body)}
 
 
 if __name__ == "__main__":

@@ -9,31 +9,31 @@ from schemas.config.section import InputPath, Section
 
 class BusConfig(Section):
     url: str | list[str] | None = None
-    """A NATS server, or the servers of a cluster. Unset, `rollbus run` starts its own, and a service started by hand uses `nats://127.0.0.1:4222`."""
+    """The URL of your own NATS server, or a list of the servers of a cluster. Unset: `rollbus run` starts a server, and a service started by hand connects to `nats://127.0.0.1:4222`."""
     spill_bytes: NonNegativeInt = 64 << 10
-    """A payload larger than this is a file in the run directory, and does not cross the bus."""
+    """A payload larger than this is written to a file in the run directory, instead of being sent through the broker."""
     max_bytes: Annotated[int, Field(ge=1 << 20)] = 1 << 30
-    """Room for payloads in the broker's store. Payloads that find it full become files."""
+    """The most bytes of payloads that the broker stores. While its store is full, new payloads are written to files."""
     replicas: Annotated[int, Field(ge=1, le=5)] = 1
-    """Copies of each stream in a cluster."""
+    """For a NATS cluster: the number of servers that hold a copy of each JetStream stream."""
     timeout_s: PositiveFloat = 120
-    """How long a service bears a server that has stopped answering."""
+    """How long a service keeps trying to reach a broker that has stopped answering, before the service fails."""
     credentials_file: InputPath | None = None
-    """A NATS `.creds` file."""
+    """A NATS `.creds` file to authenticate with."""
     token_env: str | None = None
-    """The environment variable that holds the server's token."""
+    """The name of an environment variable that holds a token to authenticate with."""
     user: str | None = None
-    """The user to connect as."""
+    """The user name to authenticate with."""
     password_env: str | None = None
-    """The environment variable that holds that user's password."""
+    """The name of an environment variable that holds the password of `user`."""
     tls_ca: InputPath | None = None
-    """The authority that signed the server's certificate."""
+    """The certificate file of the authority that signed the server's TLS certificate."""
     tls_cert: InputPath | None = None
-    """A client certificate."""
+    """The client's certificate file, for mutual TLS."""
     tls_key: InputPath | None = None
-    """The client certificate's key."""
+    """The private key file of `tls_cert`."""
 
 
 class RecordingConfig(Section):
     keep_steps: NonNegativeInt | None = None
-    """Delete the payloads of groups that were settled more than this many steps before the last complete checkpoint. Unset, all are kept. Events always are."""
+    """Bounds disk use: delete the arrays (tokens, logprobs and routes) of groups that were trained on or dropped more than this many steps before the latest complete checkpoint. Events are never deleted. Unset: keep everything."""

@@ -18,17 +18,17 @@ class EngineSlot(NamedTuple):
 
 class DeploymentConfig(Section):
     type: Literal["single_node", "multi_node", "disaggregated"] = "single_node"
-    """The shape of the deployment. `disaggregated` runs prompts and completions on separate engines."""
+    """`single_node` runs all engines on one node, and `multi_node` on several. `disaggregated` runs prefill and decode on separate engines."""
     engines_per_node: PerNode = 1
-    """For `single_node` and `multi_node`: engines on each node."""
+    """For `single_node` and `multi_node`: the number of engines on each inference node."""
     nodes: PerCluster = 2
-    """For `multi_node`: nodes with engines."""
+    """For `multi_node`: the number of inference nodes."""
     replicas: PerCluster = 1
-    """For `disaggregated`: copies of the prefill and decode nodes, all behind the one router."""
+    """For `disaggregated`: the number of replicas behind the router. Each replica has its own prefill nodes and decode nodes."""
     prefill_nodes: PerCluster = 1
-    """For `disaggregated`: nodes that run prompts, in each replica."""
+    """For `disaggregated`: prefill nodes in each replica."""
     decode_nodes: PerCluster = 1
-    """For `disaggregated`: nodes that sample completions, in each replica."""
+    """For `disaggregated`: decode nodes in each replica."""
     prefill_engines: PerNode = 1
     """For `disaggregated`: engines on each prefill node."""
     decode_engines: PerNode = 1

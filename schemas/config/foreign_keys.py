@@ -1,7 +1,7 @@
 """Keys that users of verl, prime-rl, slime, TRL and their like bring, and what to tell them.
 
 A name matches the end of a dotted key, and the longest match wins. Every key of rollbus in an answer is in backticks,
-so that a test can check that it exists.
+so that a test can check that it exists. Another test checks that docs/migrating.md agrees with the answers.
 """
 
 _SAME = {
@@ -34,7 +34,7 @@ _SAME = {
     "sampling.reply_format": "tool_call_parser multi_turn.format",
     "rollouts.group_size": "rollout.n rollouts.n sampling.n num_generations n_samples_per_prompt rollouts_per_example",
     "packer.groups_per_step": "train_batch_size rollout_batch_size",
-    "packer.max_policy_lag": "max_off_policy_steps max_async_level max_staleness max_off_policy_threshold",
+    "packer.max_policy_lag": "max_async_level max_staleness",
     "packer.late_groups": "max_off_policy_strategy",
     "packer.max_tokens": "ppo_max_token_len_per_gpu max_tokens_per_gpu",
     "packer.pad_multiple": "pad_to_multiple_of",
@@ -82,6 +82,8 @@ _SAME = {
 
 _DIFFERENT = {
     "set `packer.groups_per_step`, which counts tasks; a step has `rollouts.group_size` rollouts of each": "batch_size",
+    "set `packer.max_policy_lag` for how far workers run ahead, and `packer.late_groups` and `packer.max_late_lag` "
+    "for slow groups": "max_off_policy_steps max_off_policy_threshold",
     "set `trainer.updates_per_step`, which is the number of updates in a step and not their size": "ppo_mini_batch_size "
     "mini_batch_size global_batch_size",
     "set `sampling.max_tokens` for a reply, or `packer.max_tokens` for a micro-batch": "max_tokens",

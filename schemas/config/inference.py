@@ -17,61 +17,66 @@ Url = Annotated[str, StringConstraints(pattern=r"^https?://[^/\s]+$")]
 
 class ServerConfig(Section):
     host: str = "127.0.0.1"
-    """The address that the one public URL binds on a single machine. Under SLURM it is the first inference node's."""
+    """The address to listen on, when the run is on one machine. Under SLURM, the first inference node's address is used instead."""
     port: Port = 8000
-    """The port of the one public URL. 0 takes a free one."""
+    """The port to listen on. 0 takes a free port."""
 
 
 class ParallelConfig(Section):
     tensor: PerCluster = 1
-    """GPUs of each engine."""
+    """The tensor-parallel size, which is the number of GPUs of each engine."""
     data: PerCluster = 1
-    """Engines of neighbouring ranks that form one vLLM data-parallel group, on one node or several. For MoE models."""
+    """For MoE models: vLLM's data-parallel size. This many consecutive engines form one data-parallel group, which may span nodes."""
     expert: bool = False
-    """Spread whole experts over the GPUs of a group, instead of slicing each."""
+    """Turn on vLLM's expert parallelism: each GPU of a data-parallel group holds whole experts, instead of a slice of every expert."""
 
 
 class ExternalConfig(Section):
     url: Url
-    """A router that you started, or a bare engine, as `http://host:port`. With this section rollbus starts neither."""
+    """Where workers send generation requests, as `http://host:port`: your router, or your only engine."""
     engines: tuple[Url, ...] = Field(min_length=1)
-    """The own URL of every engine behind it, for admin calls. Under prefill/decode, the decode engines."""
+    """The direct URL of every engine behind `url`, through which rollbus pauses the engine and updates its weights. With prefill/decode disaggregation, list only the decode engines here."""
     prefill_engines: tuple[Url, ...] = ()
-    """The prefill engines."""
+    """With prefill/decode disaggregation: the direct URL of every prefill engine."""
     credential_file: InputPath | None = None
-    """What their admin routes demand, such as the `credential` in the directory of `rollbus inference`."""
+    """A file with the secret that the engines' admin routes require. `rollbus inference` writes such a file, named `credential`, in its directory."""
 
 
 class InferenceConfig(Section):
     engine: Literal["embedded", "vllm"] = "embedded"
-    """What serves the model."""
+    """The inference engine. `embedded` is rollbus's own small engine, which also runs on a CPU. `vllm` starts stock vLLM."""
     server: ServerConfig = Field(default_factory=ServerConfig)
+    """The one address at which all engines are reached. The router listens on it."""
     router: RouterConfig = Field(default_factory=VllmRouterConfig)
-    """The router's section, or `"None"` for one bare engine on `server.port`."""
+    """The router is the HTTP proxy that spreads requests over the engines. `inference.router = "None"`, in place of this section, starts no router, and a single engine listens on `inference.server.port`. See [Deployment](deployment.md#routers)."""
     backend_port: Port = 8100
-    """Engines listen on this port plus their rank on their node. 0 takes free ones."""
+    """The `i`-th engine of a node listens on `backend_port + i`, counting from 0. With 0, each engine takes a free port."""
     deployment: DeploymentConfig = Field(default_factory=DeploymentConfig)
+    """How many engines run, and on how many nodes. See [Deployment](deployment.md#shapes)."""
     parallel: ParallelConfig = Field(default_factory=ParallelConfig)
+    """For vLLM: how the model is spread over the engines' GPUs."""
     external: ExternalConfig | None = None
+    """With this section, rollbus starts no engine and no router, and uses [servers that you started](deployment.md#engines-that-you-started)."""
     vllm: VllmConfig = Field(default_factory=VllmConfig)
+    """How vLLM is started, for `inference.engine = "vllm"`. See [Engines](engines.md)."""
     max_model_len: PositiveInt | None = None
-    """The longest prompt and completion together. Unset, the model's own limit."""
+    """The context length: the most tokens in a prompt and its reply together. Unset: the model's own limit."""
     max_num_seqs: PositiveInt = 256
-    """Sequences that one engine decodes at once."""
+    """The most sequences that one engine decodes at the same time."""
     return_routed_experts: bool | None = None
-    """Whether rollouts carry their routes. Unset, they do, so that `route_disagreement` is known without replay too; under llm-d's prefill/decode, only with `trainer.replay_routes`."""
+    """For MoE models: whether the engines return each token's routes. Unset: they do, so that `route_disagreement` is measured even without routing replay. The exception is llm-d with prefill/decode disaggregation, where this key follows `trainer.replay_routes`."""
     routed_experts_replay_max_blocks: PositiveInt | None = None
-    """For vLLM: the KV blocks whose routes it has room to keep for cached prefixes, at first. Unset, as many as its KV cache holds."""
+    """For vLLM: the initial size, in KV cache blocks, of the store in which vLLM keeps the routes of cached prefixes. Unset: as many blocks as the KV cache has."""
     weight_transfer: Literal["filesystem", "nccl", "sparse_disk"] = "filesystem"
-    """How new weights reach the engines. The last two are vLLM's own backends."""
+    """How [new weights reach the engines](engines.md#weight-updates). With `filesystem`, each engine reads them from the run directory. `nccl` broadcasts them, and `sparse_disk` writes a file of only the changed values; both need vLLM."""
     pause_mode: PauseMode = "keep"
-    """What a weight update does to requests in flight: freeze them, let them finish, or abort them for the worker to continue. Decode engines abort where others freeze."""
+    """What a weight update does to requests in flight. `keep` suspends them, and continues them with the new weights. `wait` lets them finish first. `abort` ends them, and the worker sends a new request to continue the reply. Decode engines treat `keep` as `abort`."""
     admin_timeout_s: PositiveFloat = 900
-    """How long an engine may take over a pause or a reload. After that it is replaced."""
+    """Replace an engine that takes longer than this to pause, or to load new weights."""
     stall_timeout_s: PositiveFloat = 300
-    """Replace a vLLM engine whose core has answered nothing for this long, outside a reload. It must exceed the longest step, which may compile kernels."""
+    """Replace a vLLM engine whose engine core has not responded for this long, except while it loads weights. Set it above vLLM's slowest forward pass, which may include compiling kernels."""
     drain_timeout_s: PositiveFloat = 100
-    """How long a [joined engine](elastic-engines.md) that leaves may take to answer the requests that it has. Other engines then continue them. The default fits a notice of two minutes."""
+    """When an engine that [joined the live run](elastic-engines.md) leaves, it gets this long to finish its requests. Other engines then continue the unfinished requests. The default fits a preemption notice of two minutes."""
 
     @property
     def first_engine_port(self) -> int:

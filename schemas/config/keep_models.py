@@ -9,9 +9,9 @@ class KeepModelsConfig(Section):
     every: PositiveInt | None = None
     """Keep the model of every step that is a multiple of this, as `kept_models/step_N`."""
     best: str | None = None
-    """A metric of `eval.jsonl`, such as `eval/math/pass@1`. The model that does best by it is kept as `kept_models/best`."""
+    """A metric of `eval.jsonl`, such as `eval/math/pass@1`. The evaluated model with the highest value is kept as `kept_models/best`."""
     lower_is_better: bool = False
-    """For `best`."""
+    """Keep the model with the lowest value of `best` instead."""
 
 
 def check_best_metric(metric: str, environments: list[str], pass_sizes: list[int]) -> None:

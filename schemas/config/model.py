@@ -25,12 +25,14 @@ def snapshots_folder(name: str) -> Path:
 
 
 class ModelConfig(Section):
+    """The `[model]` section of the config."""
+
     name: Annotated[str, Field(min_length=1)]
-    """A Hugging Face model's name or directory. `rollbus:tiny-moe` is the demo's model, which starts from random weights."""
+    """A model's name on the Hugging Face hub, or its local directory. `rollbus:tiny-moe` is the demo's model, which starts from random weights."""
     dtype: Literal["float32", "bfloat16"] = "bfloat16"
-    """The precision that engines and the trainer compute in, and of published weights."""
+    """The precision in which the engines and the trainer compute, and in which weights are published."""
     snapshot: str | None = None
-    """For a model on the hub: the [snapshot](deployment.md#models-from-the-hub) that the run uses. rollbus sets it, and ignores one of another model."""
+    """For a model from the hub: the directory of the downloaded revision, which pins the run to that revision. rollbus sets this key itself, and ignores a value that belongs to another model."""
 
     _snapshot_of_name = field_validator("snapshot")(snapshot_of_name)
 
@@ -46,12 +48,12 @@ class ModelConfig(Section):
 
     @property
     def source(self) -> str:
-        """What to hand to `from_pretrained`."""
+        """The name or directory to pass to `from_pretrained`."""
         return str(files("schemas") / "demo" / "tiny_moe") if self.name == TINY_MODEL else self.snapshot or self.name
 
     @property
     def directory(self) -> str:
-        """Where its files are, once it has been downloaded."""
+        """The local directory of the model's files, or `name` if the model has not been downloaded yet."""
         if self.snapshot or Path(self.source).exists():
             return self.source
         from huggingface_hub import try_to_load_from_cache  # A local model does not pay for this import.
@@ -60,7 +62,7 @@ class ModelConfig(Section):
         return str(Path(cached).parent) if isinstance(cached, str) else self.name
 
     def without_missing_snapshot(self) -> Self:
-        """Forget a snapshot that is not here, as in a run that comes from another machine."""
+        """Return the config with `snapshot` unset if that directory is missing, as in a run copied from elsewhere."""
         return (
             self.model_copy(update={"snapshot": None}) if self.snapshot and not Path(self.snapshot).is_dir() else self
         )

@@ -9,25 +9,25 @@ from schemas.config.section import CodeName, PerNode, Section
 
 class PackerConfig(Section):
     processes: PerNode = 1
-    """Packers to start."""
+    """The number of packer processes."""
     groups_per_step: PositiveInt = 32
-    """Groups in one step."""
+    """The batch size, counted in prompts. A step trains on `groups_per_step * rollouts.group_size` rollouts."""
     max_policy_lag: NonNegativeInt = 1
-    """How many steps the weights that sampled a group may be behind those that train on it. It sets how far workers run ahead."""
+    """The staleness limit: how many steps older the weights that sampled a group may be than the weights that train on it. Workers generate this many steps ahead of the trainer. 0 makes training synchronous."""
     late_groups: Literal["wait", "train", "drop"] = "wait"
-    """What happens to a slow group that would pass `max_policy_lag`: the step waits for it, it is trained late, or it is dropped as `stale`."""
+    """What happens to a slow group whose lag would exceed `max_policy_lag`. `wait` holds the step back until the group finishes, `train` trains on the group in a later step, and `drop` drops it as `stale`."""
     max_late_lag: NonNegativeInt | None = None
-    """For `late_groups = "train"`: the lag beyond which a group is dropped. Unset, `max_policy_lag` plus 8."""
+    """For `late_groups = "train"`: a group whose lag exceeds this is dropped after all. Unset: `max_policy_lag + 8`."""
     max_tokens: Annotated[int, Field(ge=2)] = 8192
-    """The tokens that a rank computes in one micro-batch: a shared prefix counts once, and padding counts. A sample longer than this times `trainer.context_parallel` is truncated."""
+    """The most tokens that one trainer rank computes in a micro-batch. Padding counts, and a prefix that samples share counts once. A sample longer than `max_tokens * trainer.context_parallel` is truncated."""
     pad_multiple: PositiveInt = 8
-    """Micro-batches are padded to a multiple of this, within `max_tokens`, unless the trainer shares prefixes or gives each sample a row."""
+    """Pad each micro-batch to a multiple of this many tokens, but never beyond `max_tokens`. It does not apply when the trainer shares prefixes, or runs each sample as a separate row of a batch."""
     advantage: CodeName = "mean"
-    """`mean`, `normalized`, `leave_one_out`, or your own function from a group's rewards to its advantages."""
+    """How a group's rewards `R` become advantages. `mean` gives `R - mean(R)`. `normalized` gives `(R - mean(R)) / (std(R) + 1e-6)`. `leave_one_out` subtracts the mean of the group's other rewards. You may also name your own `advantage(rewards)`."""
     drop_no_signal: bool = False
-    """Drop a group whose rewards are all equal before any overlong penalty, and sample another in its place."""
+    """DAPO's dynamic sampling: drop a group whose rewards are all equal, and sample another task in its place. Rewards are compared before any overlong penalty."""
     memory_bytes: PositiveInt = 256 << 20
-    """Payloads that a packer keeps in memory between checking a group and building its micro-batches."""
+    """The size of each packer's cache of groups' arrays, which saves reading a group again to build its micro-batches."""
 
     @property
     def lag_limit(self) -> int:

@@ -29,13 +29,13 @@ SHAPING_KEYS = frozenset({"overlong_buffer_tokens", "overlong_penalty", "at_limi
 
 class DifficultyConfig(Section):
     easy_reward: float = 0.95
-    """With this section, a task is easy if its latest group's mean reward was at least this."""
+    """A task is easy if the mean reward of its latest group was at least this."""
     easy_weight: Annotated[float, Field(ge=0.01, le=1)] = 0.1
-    """The chance that an easy task is sampled when its turn comes."""
+    """The probability that an easy task is sampled, and not skipped, when its turn comes."""
     hard_reward: float = 0
-    """A task is hard if that mean was at most this."""
+    """A task is hard if the mean reward of its latest group was at most this."""
     hard_weight: Annotated[float, Field(ge=0.01, le=1)] = 0.5
-    """The chance that a hard task is sampled when its turn comes."""
+    """The probability that a hard task is sampled, and not skipped, when its turn comes."""
 
     @model_validator(mode="after")
     def _no_task_is_both(self) -> Self:
@@ -46,46 +46,47 @@ class DifficultyConfig(Section):
 
 class EnvConfig(Section):
     type: CodeName = "prompts"
-    """`prompts` (tasks and a reward), `reasoning_gym`, `verifiers`, `reverse_digits`, or your own environment class."""
+    """The kind of environment: `prompts` (a file of tasks and a reward function), `reasoning_gym`, `verifiers`, `reverse_digits` (the demo's task), or your own environment class."""
     weight: PositiveFloat = 1
-    """This environment's share of the groups, relative to the others."""
+    """The mixing weight. This environment's share of the groups is `weight / sum of all environments' weights`."""
     holdout: NonNegativeInt = 0
-    """Tasks, drawn by the seed, to evaluate on and never train on."""
+    """The number of this environment's tasks to set aside for evaluation. They are chosen by `seed`, and never trained on."""
     name: Annotated[str, AfterValidator(anchor_script)] | None = None
-    """For `reasoning_gym`: the task. For `verifiers`: an installed environment's id, or its `.py` file."""
+    """For `reasoning_gym`: the name of the task generator, such as `chain_sum`. For `verifiers`: an installed environment's id, or its `.py` file."""
     tasks: InputPath | None = None
-    """For `prompts`: a `.jsonl`, `.json`, `.csv`, `.tsv` or `.parquet` file."""
+    """For `prompts`: the file of tasks, a `.jsonl`, `.json`, `.csv`, `.tsv` or `.parquet` file with a row for each task."""
     dataset: str | None = None
     """For `prompts`, in place of `tasks`: a Hugging Face dataset's name or directory."""
     subset: str | None = None
-    """That dataset's configuration."""
+    """The configuration of `dataset` to load, such as `main` for GSM8K."""
     split: str = "train"
-    """That dataset's split."""
+    """The split of `dataset` to load."""
     prompt_column: str = "prompt"
-    """For `prompts`: the column that holds text or a list of messages. It may be a dotted path."""
+    """For `prompts`: the column that holds the prompt, as text or a list of chat messages. A dotted path reaches into a column of objects."""
     answer_column: str = "answer"
-    """For `prompts`: the column that a reward gets as `task.answer`. It may be a dotted path, as verl's `reward_model.ground_truth`."""
+    """For `prompts`: the column that the reward gets as `task.answer`. It may be a dotted path, such as verl's `reward_model.ground_truth`."""
     split_by: str | None = None
-    """A column, or a dotted path, with at most 64 values, such as `data_source`. Metrics are also given for each value."""
+    """A column or dotted path with at most 64 distinct values, such as `data_source`. The environment's metrics are then also reported for each value."""
     system_prompt: str | None = None
     """For `prompts` and `reasoning_gym`: a system message to put before each prompt."""
     reward: CodeName = "exact_match"
-    """For `prompts`: `exact_match`, `pattern`, `math_verify`, `zero`, or your own `reward(completion, task)`."""
+    """For `prompts`: the reward function. It is `exact_match`, `pattern`, `math_verify`, `zero`, or your own `reward(completion, task)`."""
     score_groups: bool = False
-    """For `prompts`: call your reward once for a whole group, as `reward(completions, task)`, which returns a list."""
+    """For `prompts`: call your reward once for a whole group, as `reward(completions, task)`. It must return a list with a reward for each completion."""
     args: dict[str, Any] = Field(default_factory=dict)
-    """Keyword arguments for the reward, the reasoning-gym task or your class, or verifiers' own config of an environment."""
+    """Keyword arguments for the reward function (`prompts`), the task generator (`reasoning_gym`), or the constructor of your own class. For `verifiers`: that environment's own config."""
     overlong_buffer_tokens: NonNegativeInt = 0
-    """DAPO's overlong penalty grows from 0 over this many last tokens of `sampling.max_tokens`. 0 turns it off."""
+    """Turns on DAPO's [overlong penalty](rewards.md#long-replies): `reward -= overlong_penalty * max(0, length - (sampling.max_tokens - buffer)) / buffer`, where `buffer` is this key and `length` is that of the rollout's longest reply. 0 turns the penalty off."""
     overlong_penalty: PositiveFloat = 1
-    """What that penalty takes from the reward of a reply of `sampling.max_tokens`."""
+    """The largest overlong penalty, which a reply of `sampling.max_tokens` tokens gets."""
     at_limit: Literal["keep", "mask", "zero"] = "keep"
-    """For a rollout with a reply that ran out of tokens: train on it as it is, leave it out of the loss, or make its reward 0."""
+    """What happens to a rollout in which a reply was cut off by a token limit. `keep` trains on it as usual, `mask` leaves its tokens out of the loss, and `zero` sets its reward to 0."""
     turn_discount: Annotated[float, Field(ge=0, le=1)] = 1
-    """A turn's return is its own credit plus this times the next turn's return."""
+    """The discount for [rewards given to single turns](rewards.md#credit-for-turns): `return[t] = credit[t] + turn_discount * return[t + 1]`."""
     signal_metric: str | None = None
-    """For `packer.drop_no_signal`: a part of the reward, such as `acc`. A group is also dropped if its rollouts are equal in that."""
+    """For `packer.drop_no_signal`: a key of the dict that the reward returns, such as `acc`. A group is also dropped if all its rollouts have the same value for that key."""
     difficulty: DifficultyConfig | None = None
+    """With this section, even an empty one, tasks that have proved too easy or too hard are sampled less often. See [Training](training.md#sampling-by-difficulty)."""
 
     @model_validator(mode="after")
     def _the_penalty_has_a_buffer(self) -> Self:
@@ -109,19 +110,19 @@ Environments = dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")], EnvConfi
 
 class EvalConfig(Section):
     env: Environments = Field(default_factory=dict)
-    """Environments for evaluation alone, with the keys of `[env.NAME]`."""
+    """An environment that is only evaluated, and never trained on. It refuses `holdout`, and the keys that affect only training, such as `weight`, `difficulty` and `at_limit`."""
     every: PositiveInt | None = None
-    """Steps between evaluations. There is one before the first step and one after the last in any case."""
+    """Evaluate after every this many steps. Whether or not this key is set, the run evaluates before the first step and after the last."""
     rollouts: Annotated[int, Field(gt=0, le=32768)] = 1
-    """Rollouts of each task."""
+    """Rollouts to sample for each evaluation task. pass@K is reported for this number, and for each power of two below it."""
     temperature: NonNegativeFloat | None = None
-    """0 is greedy, and any other is at least 0.01. Unset, `sampling.temperature`."""
+    """The sampling temperature in evaluations: 0 for greedy decoding, or else at least 0.01. Unset: `sampling.temperature`."""
     timeout_s: PositiveFloat = 1800
-    """An evaluation that takes longer is recorded as far as it got. An operator's pause does not count."""
+    """The time limit of one evaluation, after which the results so far are recorded. Time under `rollbus pause` does not count."""
     pass_threshold: float = 1
     """For pass@K, a rollout passes if its reward is at least this."""
     pass_metric: str | None = None
-    """A part of the reward, or another of a rollout's figures, to compare with `pass_threshold` in the reward's place."""
+    """Compare this with `pass_threshold` in place of the total reward: a key of the dict that the reward returns, such as `acc`, or another metric of a rollout, such as `turns`."""
 
     @property
     def pass_sizes(self) -> list[int]:
@@ -137,19 +138,19 @@ class EvalConfig(Section):
 
 class SamplingConfig(Section):
     temperature: PositiveFloat = 1
-    """Applied by the engines when they sample, and by the trainer when it scores. At least 0.01."""
+    """The sampling temperature, which must be at least 0.01. The trainer divides its logits by the same temperature when it computes logprobs."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1
-    """Sample from the fewest likeliest tokens that hold this share of the probability of the `top_k` likeliest."""
+    """Nucleus sampling, applied after `top_k`: sample from the smallest set of likeliest tokens whose probabilities add up to `top_p`. The trainer normalises its logprobs over the same set. 1 turns it off."""
     top_k: NonNegativeInt = 0
-    """Sample from this many likeliest tokens. 0 means all of them, or 512 if `top_p` is under 1."""
+    """Sample only from this many likeliest tokens. 0 means the whole vocabulary, or 512 tokens if `top_p` is below 1."""
     max_tokens: PositiveInt = 512
-    """Tokens to sample in one turn."""
+    """The most tokens in one reply. In a rollout of several turns, the limit applies to each turn."""
     stop: tuple[str, ...] = ()
-    """A string, or up to 16, that end a turn. Every sampled token is trained on, and the reply's text ends before the string."""
+    """A string, or a list of up to 16, that ends a reply. The string is cut from the reply's text, but its tokens are trained on."""
     chat_template_args: dict[str, Any] = Field(default_factory=dict)
     """Variables for the model's chat template, such as `enable_thinking`."""
     reply_format: CodeName = "auto"
-    """How a reply's reasoning and tool calls are read: `auto`, a format's name, or your own `file.py:parse`."""
+    """The parser that splits a reply into reasoning, content and tool calls: `auto`, the name of a [format](chat-models.md#formats), or your own `file.py:parse`."""
 
     @property
     def truncates(self) -> bool:
@@ -199,24 +200,24 @@ def check_temperatures(sampling: SamplingConfig, evaluation: EvalConfig) -> None
 
 class RolloutsConfig(Section):
     processes: PerNode = 1
-    """Workers to start."""
+    """The number of worker processes."""
     group_size: Annotated[int, Field(ge=2)] = 8
-    """Rollouts of one task."""
+    """Rollouts sampled for each task. They form a group, within which rewards are compared to give advantages."""
     max_groups_in_flight: PositiveInt = 256
-    """Groups that one worker runs at once."""
+    """The most groups that one worker runs at the same time."""
     timeout_s: PositiveFloat = 3600
-    """Drop a group that takes longer. An operator's pause does not count."""
+    """Drop a group whose rollouts have not all finished after this long. Time under `rollbus pause` does not count."""
     reward_timeout_s: PositiveFloat = 60
-    """Drop a group when one call of its reward takes longer."""
+    """Drop a group when one call of its reward function takes longer than this."""
     reward_processes: PerNode = 4
-    """Processes in which each worker calls an environment's plain reward. An async one needs none."""
+    """The size of the process pool in which each worker calls an environment's synchronous reward function. An `async` reward runs in the worker itself."""
     reward_leak_mb: PositiveFloat = 256
-    """Replace one of those processes when its memory has grown by this much since the end of its first call."""
+    """Replace a reward process when its memory has grown by this many megabytes since the end of its first call."""
     worker_timeout_s: PositiveFloat = 15
-    """Issue a group again when its worker has been silent this long."""
+    """When a worker has shown no sign of life for this long, its unfinished groups are handed out again."""
     max_drop_fraction: Annotated[float, Field(gt=0, le=1)] = 0.9
-    """Stop the run when this share of the last `drop_window` groups was dropped."""
+    """Stop the run when this fraction of the latest `drop_window` groups was dropped."""
     max_routing_drop_fraction: Annotated[float, Field(gt=0, le=1)] = 0.1
-    """The same, counting only groups dropped for their routes."""
+    """Stop the run when this fraction of the latest `drop_window` groups was dropped because an engine returned missing or invalid routes."""
     drop_window: PositiveInt = 200
-    """How many of the latest groups those shares are measured over."""
+    """The number of latest groups over which the two drop fractions are measured."""

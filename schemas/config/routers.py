@@ -23,32 +23,32 @@ Scorer = Literal[
 
 class VllmRouterConfig(Section):
     type: Literal["vllm-router"] = "vllm-router"
-    """The default router."""
+    """Selects vllm-router, which is the default router."""
     policy: Literal[
         "sticky_least_loaded", "consistent_hash", "cache_aware", "power_of_two", "round_robin", "random"
     ] = "sticky_least_loaded"
-    """How it picks an engine. The first two keep a group on one engine, and so on one prefix cache; the default also deals groups out by load."""
+    """How the router picks an engine for a request. `sticky_least_loaded` and `consistent_hash` keep all of a group's requests on one engine, so that they share its prefix cache. `sticky_least_loaded` also sends each new group to the least loaded engine."""
 
 
 class LlmdConfig(Section):
     type: Literal["llm-d"]
-    """Envoy with llm-d's endpoint picker. It needs SLURM and several inference nodes."""
+    """Selects Envoy with llm-d's endpoint picker. It needs SLURM and several inference nodes."""
     scorers: dict[Scorer, PositiveFloat] = Field(default={"prefix-cache-scorer": 3, "active-request-scorer": 2})
-    """The picker's scorers, and their weights."""
+    """The scorers by which the endpoint picker ranks engines, each with its weight."""
     prefill_scorers: dict[Scorer, PositiveFloat] = Field(default={"queue-scorer": 2, "kv-cache-utilization-scorer": 2})
-    """Merged over `scorers` to pick a prefill engine."""
+    """Scorers for picking a prefill engine. They are merged over `scorers`."""
     decode_scorers: dict[Scorer, PositiveFloat] = Field(default_factory=dict)
-    """Merged over `scorers` to pick a decode engine."""
+    """Scorers for picking a decode engine. They are merged over `scorers`."""
     non_cached_tokens: NonNegativeInt = 16
-    """A prompt with fewer uncached tokens than this goes straight to a decode engine."""
+    """A prompt with fewer uncached tokens than this skips the prefill engines, and goes straight to a decode engine."""
     sidecar_port: Port = 8300
-    """Each decode engine's sidecar listens on this port plus the engine's rank on its node. 0 takes free ones."""
+    """The sidecar of a node's `i`-th decode engine listens on `sidecar_port + i`. With 0, each sidecar takes a free port."""
     envoy: Program = "envoy"
-    """The program, as a path or a name on `PATH`."""
+    """The Envoy program, as a path or a name on `PATH`."""
     epp: Program = "epp"
-    """The endpoint picker, from llm-d-router 0.9 or later."""
+    """The endpoint picker's program, from llm-d-router 0.9 or later."""
     sidecar: Program = "pd-sidecar"
-    """The prefill/decode sidecar, from the same release."""
+    """The program of the prefill/decode sidecar, from the same release as `epp`."""
 
 
 def _spelt_out(router: Any) -> Any:

@@ -32,31 +32,48 @@ MAX_ROLLOUTS_PER_STEP = 32768
 
 
 class RunConfig(Section):
+    """The whole config of a run, with an attribute for each key and section, as in `config.trainer.lr`. It is frozen."""
+
     max_steps: PositiveInt = 100
-    """Steps to train."""
+    """The number of steps to train. Each step trains on `packer.groups_per_step` new groups."""
     seed: Annotated[int, Field(ge=0, le=2**64 - 1)] = 0
-    """Decides the order of tasks, and any random weights."""
+    """Seeds the order of tasks, the choice of held-out tasks, and any randomly initialised weights."""
     model: ModelConfig
+    """The policy: the model that is trained. [Deployment](deployment.md#models-from-the-hub) explains how it is downloaded."""
     env: Environments = Field(default_factory=dict)
+    """One training environment: a set of tasks and the way to score them. Write a section for each, with a `NAME` of letters, digits, `_` and `-`. See [Environments](environments.md) and [Rewards](rewards.md)."""
     eval: EvalConfig = Field(default_factory=EvalConfig)
+    """Evaluation during training, on the tasks of `[eval.env.NAME]` and those that `env.NAME.holdout` sets aside. See [Evaluation](evaluation.md)."""
     sampling: SamplingConfig = Field(default_factory=SamplingConfig)
+    """How the engines sample replies. See [Training](training.md#sampling) and [Chat models](chat-models.md)."""
     rollouts: RolloutsConfig = Field(default_factory=RolloutsConfig)
+    """The workers, which run the environments against the engines and compute rewards. A worker drops a whole group when one of its rollouts fails: see [Environments](environments.md#drops)."""
     packer: PackerConfig = Field(default_factory=PackerConfig)
+    """The packer, which collects finished groups into steps, computes advantages, and packs samples into micro-batches. The batch size and the staleness limit are set here. See [Packing](packing.md) and [Training](training.md#slow-groups)."""
     trainer: TrainerConfig = Field(default_factory=TrainerConfig)
+    """The trainer's parallelism, memory use, safety checks and optimiser, which is AdamW. See [Training](training.md) and [Parallelism](parallelism.md)."""
     teacher: TeacherConfig | None = None
-    """With this section, workers score every sample with a teacher, for [distillation](distillation.md)."""
+    """With this section, a teacher model scores every sampled token, for on-policy distillation. Set either `name` or `url`, and set `trainer.loss.distill_coef` to train towards the teacher. See [Distillation](distillation.md)."""
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    """Checkpoints hold the weights and the optimiser's state, and a run resumes from its latest checkpoint. See [Weights](weights.md)."""
     keep_models: KeepModelsConfig = Field(default_factory=KeepModelsConfig)
+    """Which steps' weights to keep as Hugging Face models, besides the final weights. See [Evaluation](evaluation.md#keeping-models)."""
     inference: InferenceConfig = Field(default_factory=InferenceConfig)
+    """The inference engines, and how they get new weights. See [Engines](engines.md)."""
     bus: BusConfig = Field(default_factory=BusConfig)
+    """The connection to the broker: the NATS JetStream server through which rollbus's processes exchange events. A *payload* is a group's arrays, such as its tokens and logprobs. See [Reliability](reliability.md#your-own-nats)."""
     monitor: MonitorConfig = Field(default_factory=MonitorConfig)
+    """Where metrics are sent, besides `metrics.jsonl` in the run directory. See [Monitoring](monitoring.md)."""
     recording: RecordingConfig = Field(default_factory=RecordingConfig)
+    """The recording is the copy of every event and rollout in the run directory. [Replay](debugging.md), [forking](forking.md) and [rescoring](rescoring.md) read it."""
     supervisor: SupervisorConfig = Field(default_factory=SupervisorConfig)
+    """The supervisor starts the run's processes, and restarts any that crash or hang. See [Reliability](reliability.md)."""
     slurm: SlurmConfig = Field(default_factory=SlurmConfig)
+    """The job that `rollbus submit` sends to SLURM. See [Deployment](deployment.md#slurm)."""
 
     @property
     def with_routes(self) -> bool:
-        """Whether rollouts are to carry their routed experts, if the model has any."""
+        """Whether rollouts carry their routes (the experts that each token used), if the model is an MoE."""
         inference = self.inference
         if inference.return_routed_experts is not None:
             return inference.return_routed_experts
@@ -67,16 +84,20 @@ class RunConfig(Section):
 
     @property
     def max_sample_tokens(self) -> int:
-        """The longest sample that is trained whole. rollbus's own loop gives each context rank `packer.max_tokens` of it."""
+        """The length above which a sample is truncated.
+
+        It is `packer.max_tokens * trainer.context_parallel`, or `packer.max_tokens` alone under your own `trainer.loop`.
+        """
         return self.packer.max_tokens * (1 if self.trainer.loop else self.trainer.context_parallel)
 
     @property
     def evaluates(self) -> bool:
+        """Whether the run has tasks to evaluate on."""
         return bool(self.eval.env) or any(env.holdout for env in self.env.values())
 
     @property
     def difficulty(self) -> dict[str, DifficultyConfig]:
-        """The settings of the environments that sample by difficulty, by name."""
+        """The `[env.NAME.difficulty]` section of each environment that has such a section, by the environment's name."""
         return {name: env.difficulty for name, env in self.env.items() if env.difficulty}
 
     @property
@@ -90,10 +111,14 @@ class RunConfig(Section):
         return (self.teacher and self.teacher.engine) or self.inference.engine
 
     def evaluates_at(self, step: int) -> bool:
+        """Whether the weights of `step` are evaluated. Step 0 stands for the starting model."""
         return self.evaluates and (step == self.max_steps or step % (self.eval.every or self.max_steps) == 0)
 
     def for_evaluation(self) -> Self:
-        """Leave out the environments that only train. If no task is held out, every environment is evaluated whole."""
+        """Return the config that `rollbus eval` uses, which leaves out the environments that only train.
+
+        If the run has no evaluation tasks, every training environment is evaluated whole.
+        """
         whole = {name: env.without_training_settings() for name, env in self.env.items()}
         return self.model_copy(
             update={

@@ -14,34 +14,34 @@ _KEYS_OF_A_URL = {"url", "credential_file", "timeout_s"}
 
 class TeacherVllmConfig(VllmRoleConfig):
     python: Program | None = None
-    """The interpreter of an environment that has vLLM. Unset, `inference.vllm.python`."""
+    """The Python interpreter that runs the teacher's vLLM. Unset: `inference.vllm.python`."""
 
 
 class TeacherConfig(Section):
     name: Annotated[str, Field(min_length=1)] | None = None
-    """A Hugging Face model's name or directory, for rollbus to serve as the teacher. It needs the student's vocabulary."""
+    """A model's name on the Hugging Face hub, or its local directory, for rollbus to serve as the teacher. It must have the same vocabulary as the policy."""
     snapshot: str | None = None
-    """As `model.snapshot`."""
+    """Pins the teacher's revision, as `model.snapshot` pins the policy's."""
     url: Url | None = None
-    """In place of `name`: a vLLM that you started, as `http://host:port`."""
+    """The address of a vLLM server that you started with the teacher, as `http://host:port`."""
     credential_file: InputPath | None = None
     """For `url`: a file that holds the server's API key."""
     timeout_s: PositiveFloat = 3600
-    """How long a group may wait for its scores. After that its worker exits, and the group is issued again."""
+    """How long a worker waits for the teacher to score a group. After that the worker exits, and the group is handed out again."""
     engine: Literal["embedded", "vllm"] | None = None
-    """`embedded` or `vllm`. Unset, `inference.engine`."""
+    """The kind of engine that serves the teacher. Unset: `inference.engine`."""
     dtype: Literal["float32", "bfloat16"] | None = None
-    """`float32` or `bfloat16`. Unset, `model.dtype`."""
+    """The precision in which the teacher computes. Unset: `model.dtype`."""
     replicas: PerNode = 1
-    """Engines that serve the teacher."""
+    """The number of engines that serve the teacher."""
     tensor_parallel: PerCluster = 1
-    """For vLLM: GPUs of each replica."""
+    """For vLLM: the tensor-parallel size, which is the number of GPUs of each replica."""
     max_num_seqs: PositiveInt = 256
-    """Samples that one replica scores at once."""
+    """The most samples that one replica scores at the same time."""
     port: Port = 0
-    """Replicas listen on this port plus their rank. 0 takes free ones."""
+    """Replica `i` listens on `port + i`. With 0, each replica takes a free port."""
     vllm: TeacherVllmConfig = Field(default_factory=TeacherVllmConfig)
-    """For the teacher alone. It takes no arguments or variables from `inference.vllm`."""
+    """How the teacher's vLLM is started. The teacher inherits no `args` or `env` from `[inference.vllm]`."""
 
     _snapshot_of_name = field_validator("snapshot")(snapshot_of_name)
 
