@@ -1,7 +1,7 @@
-"""All that an environment or a reward needs. It imports no torch.
+"""The names for writing an environment or a reward, and rollbus's errors. Importing it does not import torch.
 
-This package is the list of rollbus's public names: `rollbus.trainer` has the names for
-losses and training loops, and `rollbus.routes` those for reading and packing routed experts. Every other module is private.
+`rollbus.trainer` has the names for losses and training loops, and `rollbus.routes` has those for reading routed experts
+and planning micro-batches. Every other module is private.
 """
 
 from typing import TYPE_CHECKING

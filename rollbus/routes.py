@@ -1,4 +1,7 @@
-"""Reading routed experts from an engine's reply, and planning micro-batches. It imports no torch."""
+"""The names for reading routed experts from an engine's reply, and for planning micro-batches.
+
+They work without a rollbus run, and importing them does not import torch.
+"""
 
 from rollbus._shadowing import refuse_hidden_packages
 

@@ -1,4 +1,4 @@
-"""All that a loss or a training loop of your own needs. It imports torch."""
+"""The names for writing a loss or a training loop of your own. Importing it imports torch."""
 
 from rollbus._shadowing import refuse_hidden_packages
 

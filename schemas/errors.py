@@ -11,45 +11,48 @@ EXIT_REFUSED = 2
 
 
 class RollbusError(Exception):
-    """The base of every error below."""
+    """The base class of the errors that rollbus raises on purpose. Their messages are shown without a traceback."""
 
     retryable = False
     """Whether a process that ends with this error may succeed when started again."""
 
 
 class ConfigError(RollbusError):
-    """The config, or something that it names, cannot be used."""
+    """The config is invalid, or a file, function or class that it names cannot be used."""
 
 
 class ModelError(RollbusError):
-    """A model cannot be read, or cannot be trained exactly."""
+    """A model's files cannot be read, or rollbus cannot train its architecture correctly."""
 
 
 class RoutingError(RollbusError):
-    """Routed experts are missing, malformed or do not fit their tokens."""
+    """Routes (the experts that each token went through) are missing, malformed, or do not match their tokens."""
 
 
 class EngineError(RollbusError):
     """An engine, or the router in front of it, refused a call or did not answer."""
 
     retryable = True
+    """The engine may recover or be replaced, so the process is restarted."""
 
 
 class BusError(RollbusError):
     """The NATS server cannot be reached or cannot do what the run needs."""
 
     retryable = True
+    """The server may come back, so the process is restarted."""
 
 
 class PayloadError(RollbusError):
-    """The bytes that an event names are missing or damaged."""
+    """A payload (a group's stored arrays, such as its tokens and logprobs) is missing or damaged."""
 
     retryable = True
+    """The run may be able to go on without the damaged bytes, so the process is restarted."""
 
     def __init__(self, *args: object, path: Path | None = None) -> None:
         super().__init__(*args)
         self.path = path
-        """The file at fault. None if the damaged bytes came from the event itself or from the broker."""
+        """The file at fault, or None if the damaged bytes came from an event or from the broker."""
 
 
 class DamageError(RollbusError):
@@ -57,7 +60,7 @@ class DamageError(RollbusError):
 
 
 class RecordingError(RollbusError):
-    """A recording cannot be read."""
+    """A run's recording, the copy of its events in the run directory, cannot be read."""
 
 
 class RunError(RollbusError):

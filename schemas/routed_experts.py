@@ -34,14 +34,16 @@ _CHOICES_PER_CHUNK = 1 << 15  # Few enough for the repeat check to stay in the C
 
 @dataclass(frozen=True)
 class MoeLayout:
-    """Where a model's routers are, and what they choose from."""
+    """The shape of a mixture-of-experts model's routing. Raises `RoutingError` if the numbers do not fit together."""
 
     num_layers: int
-    """Decoder layers, dense ones included."""
+    """The number of decoder layers, dense layers included."""
     moe_layers: tuple[int, ...]
-    """The decoder layers that route, in ascending order."""
+    """The indices of the decoder layers that have experts, in ascending order."""
     num_experts: int
+    """The number of routed experts in each MoE layer."""
     top_k: int
+    """The number of experts that each token goes through in each MoE layer."""
 
     def __post_init__(self) -> None:
         layers = tuple(self.moe_layers)  # JSON gives a list, which cannot be hashed.
@@ -55,18 +57,25 @@ class MoeLayout:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """The type of an expert id. It follows from the model, never from the ids that one reply happens to hold."""
+        """The type in which expert ids are stored: uint8 for up to 256 experts, and otherwise uint16.
+
+        It follows from the model, never from the ids that one reply happens to hold.
+        """
         return np.dtype(np.uint8 if self.num_experts <= 256 else np.uint16)
 
 
 def decode_response(
     body: dict[str, Any], *, layout: MoeLayout, prompt_len: int, start: int = 0, choice: int = 0
 ) -> np.ndarray:
-    """The checked routes of tokens `start` to the last but one, from an engine's JSON reply.
+    """Read and validate the routed experts in `body`, an engine's parsed JSON reply.
 
-    `start` is the `routed_experts_prompt_start` of the request. The last token was never fed forward, so it has no
-    row, and one that is sent for it is dropped. The result is C-contiguous `[rows, moe_layers, top_k]` in
-    `layout.dtype`. Raises `RoutingError` for anything doubtful.
+    `prompt_len` is the prompt's length in tokens, `start` is the request's `routed_experts_prompt_start`, and `choice`
+    is an index into the reply's `choices`.
+
+    Returns a C-contiguous array `[rows, moe_layers, top_k]` of `layout.dtype`, in which row `i` belongs to token
+    `start + i` of the prompt and completion together. The last token never went through the model, so it has no row,
+    and a row that the engine sends for it is dropped. Raises `RoutingError` if the routes are missing, have the wrong
+    shape, or hold an expert id that is out of range or repeated.
     """
     if not 0 <= start <= prompt_len:
         raise RoutingError(f"start must lie in the prompt's {prompt_len} tokens, got {start}")

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 
 Bins = list[list[int]]
+"""One rank's micro-batches, each a list of indices of samples."""
 
 _ATTENTION_BREAK_EVEN_TOKENS = 15_000
 """The length at which attention costs as much as the rest of a typical large MoE."""
@@ -17,11 +18,15 @@ def sample_cost(length: int) -> float:
 
 
 def plan_step(lengths: Sequence[int], *, max_tokens: int, ranks: int, cost: Callable[[int], float]) -> list[Bins]:
-    """Plan each rank's micro-batches, each a list of indices into `lengths`. An empty one is a filler.
+    """Pack samples of the given `lengths` into micro-batches, and divide those among `ranks` data-parallel ranks.
 
-    Every sample is placed once, no micro-batch holds more than `max_tokens`, and all ranks get the same number.
-    Ranks meet at each micro-batch, so the plan first keeps that number low, and then gives the micro-batches that run
-    side by side a like `cost`.
+    Returns a list of micro-batches for each rank, where a micro-batch is a list of indices into `lengths`. Every sample
+    is placed once, and no micro-batch holds more than `max_tokens` tokens. All ranks get the same number of
+    micro-batches, so some may be empty.
+
+    `cost(length)` estimates the work of a sample; pass `float` to count tokens. Ranks wait for each other at every
+    micro-batch, so the plan first keeps the number of micro-batches low, and then balances the cost of those that run
+    at the same time. Raises `ValueError` if a length is not between 1 and `max_tokens`.
     """
     lengths = [int(length) for length in lengths]
     check_sizes(lengths, max_tokens, ranks)

@@ -25,40 +25,52 @@ _DEFAULT_CLIPS = {"grpo": (0.2, 0.2), "gspo": (3e-4, 4e-4), "cispo": (1, 2)}
 
 @dataclass(frozen=True)
 class ScoredTokens:
-    """The sampled tokens of a micro-batch, in order. Each tensor is `[tokens]`."""
+    """What your own `loss(tokens, config)` gets as `tokens`: the tokens that the model generated in one micro-batch.
+
+    Each tensor has one value for each such token, in order. Prompts, tool results and padding are left out. The loss
+    must return a tensor of the same shape. *Raw* log-probabilities are at temperature 1 and over the whole vocabulary;
+    the others follow the `[sampling]` settings.
+    """
 
     logprobs: Tensor
     """Log-probabilities under the weights in training, with their gradient."""
     sampler_logprobs: Tensor
     """Log-probabilities under the weights and the engine that sampled the tokens."""
     advantages: Tensor
+    """Each token's advantage: that of its rollout, or of its turn if turns have rewards of their own."""
     samples: Tensor
-    """Which of the micro-batch's samples each token is in, as int64."""
+    """The index of each token's sample within the micro-batch, as int64."""
     mean_length: float
-    """Sampled tokens in a rollout, on average over the whole update."""
+    """The mean number of sampled tokens in a rollout, over the whole optimiser update and all ranks."""
     columns: Mapping[str, Tensor] = field(default_factory=dict)
-    """What environments added with `chat.set_column`, by name."""
+    """The values that environments attached with `Chat.set_column`, by name."""
     token_ids: Tensor | None = None
-    """int64. The trainer always sets it."""
+    """The token ids, as int64. The trainer always sets this field."""
     first_logprobs: Tensor | None = None
-    """`logprobs` under the weights that the step began with, without a gradient. The trainer always sets it."""
+    """PPO's old log-probabilities: under the weights that the step began with, without a gradient.
+
+    The trainer always sets this field.
+    """
     several_updates: bool = False
-    """Whether the step makes more than one update."""
+    """Whether the step makes more than one optimiser update, as `trainer.updates_per_step` decides."""
     reference_logprobs: Tensor | None = None
-    """Raw log-probabilities under the model that the run began with, if `kl_coef` or `score_reference` is set."""
+    """Raw log-probabilities under the model that the run began with. None unless `kl_coef` or `score_reference` is set."""
     teacher_logprobs: Tensor | None = None
-    """Raw log-probabilities under the teacher, if the run has one."""
+    """Raw log-probabilities under the teacher. None if the run has no teacher."""
     raw_logprobs: Tensor | None = None
-    """`logprobs` at temperature 1 and over the whole vocabulary, to compare with those two. None without either."""
+    """Raw log-probabilities under the weights in training, with their gradient.
+
+    Compare these with `reference_logprobs` or `teacher_logprobs`. None if both of those are None.
+    """
 
     @property
     def log_ratio(self) -> Tensor:
-        """The log of the ratio to the sampler's probability."""
+        """The log of the importance ratio: `logprobs - sampler_logprobs`."""
         return self.logprobs - self.sampler_logprobs
 
     @property
     def anchor_logprobs(self) -> Tensor:
-        """What a clip is around: the step's first log-probabilities if it makes several updates, else the sampler's."""
+        """What the built-in losses clip around: `first_logprobs` if `several_updates`, else `sampler_logprobs`."""
         if not self.several_updates:
             return self.sampler_logprobs
         assert self.first_logprobs is not None

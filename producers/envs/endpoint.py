@@ -28,9 +28,11 @@ class _Rollout:
 
 
 class ChatEndpoint:
-    """An OpenAI-compatible HTTP server for the chats of running rollouts.
+    """An OpenAI-compatible HTTP server, through which an existing agent can talk to the model in training.
 
-    Enter it once with `async with`. Then, in each rollout, use `with endpoint.serving(chat) as base_url`.
+    Enter it once with `async with`, which starts the server on a free port of `host`. Then, in each rollout, use
+    `with endpoint.serving(chat) as base_url`. An environment class can simply inherit from it, since each worker enters
+    an environment that is an async context manager.
     """
 
     def __init__(self, host: str = "127.0.0.1") -> None:
@@ -51,7 +53,10 @@ class ChatEndpoint:
 
     @contextmanager
     def serving(self, chat: Chat) -> Iterator[str]:
-        """A base URL that reaches this rollout alone, until the block ends. Any API key and model name will do."""
+        """Yield a base URL for an OpenAI client. Until the block ends, requests to that URL are answered by `chat`.
+
+        The URL belongs to this one rollout, and accepts any API key and model name.
+        """
         secret = secrets.token_urlsafe(16)
         self._rollouts[secret] = _Rollout(chat)
         try:

@@ -95,7 +95,10 @@ def find_moe_blocks(model: nn.Module) -> MoeBlocks | None:
 
 
 def moe_layout(model: nn.Module) -> MoeLayout | None:
-    """The layout of a model's routes, or None for a dense model. It reads no weights, so a meta model will do."""
+    """Return the `MoeLayout` of a transformers model, or None if the model is dense.
+
+    It reads no weights, so a model on the meta device will do.
+    """
     found = find_moe_blocks(model)
     return found.layout if found else None
 

@@ -17,28 +17,39 @@ from schemas.events import UpdateSize
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Samples packed one after another. Every tensor's first axis is the micro-batch's tokens."""
+    """The samples of one forward and backward pass on one rank, concatenated into a single sequence.
+
+    Every tensor has a row for each token, and no batch axis.
+    """
 
     tokens: torch.Tensor
-    """int64."""
+    """The token ids of prompts and replies, as int64."""
     lengths: list[int]
-    """Of each sample. Padding is a last sample."""
+    """The length of each sample, in order. Any padding counts as one more sample at the end."""
     loss_mask: torch.Tensor
-    """True where a token was sampled, and so is predicted from the position before it. All False in a filler."""
+    """True for each token that the model generated and is trained on. The logits one position earlier predict it.
+
+    It is all false in a micro-batch that only serves to give every rank the same number of micro-batches.
+    """
     logprobs: torch.Tensor
-    """Of each sampled token, as the engine gave them."""
+    """The engine's log-probability of each token. It has a meaning only where `loss_mask` is true."""
     advantages: torch.Tensor
+    """The advantage of each token."""
     routes: torch.Tensor | None
-    """`[tokens, moe_layers, top_k]`, uint8 or uint16. None in a run without routes."""
+    """The experts that the engine used, as `[tokens, moe_layers, top_k]` of uint8 or uint16. None in a run without routes."""
     routed: torch.Tensor
-    """True where a row of `routes` came from the engine. The rest are fillers that no loss depends on."""
+    """True where a row of `routes` came from the engine. The other rows are placeholders that no loss depends on."""
     origins: Sequence[tuple[int, int]] = ()
-    """Each sample's group, and its rollout in that group. Padding has none."""
+    """For each sample except padding: the id of its group, and the index of its rollout within that group."""
     columns: Mapping[str, torch.Tensor] = field(default_factory=dict)
-    """Every other column of the step, by name. One with several values a token is a jagged nested tensor."""
+    """Any other per-token arrays, such as those from `Chat.set_column`, by name.
+
+    A column with several values for each token is a jagged nested tensor.
+    """
 
     @classmethod
     def from_arrays(cls, batch: GatheredBatch) -> Self:
+        """Wrap a micro-batch's numpy arrays as tensors. `TrainerSession.steps` does this for you."""
         return cls(
             tokens=torch.from_numpy(dense(batch.columns, TOKENS).astype(np.int64)),
             lengths=batch.lengths,
@@ -53,7 +64,7 @@ class MicroBatch:
 
     @property
     def position_ids(self) -> torch.Tensor:
-        """Each token's position in its own sample."""
+        """Each token's position within its own sample, counted from 0."""
         return position_ids(self.lengths, self.tokens.device)
 
     @property
@@ -62,29 +73,36 @@ class MicroBatch:
         return torch.repeat_interleave(torch.tensor(self.lengths, device=self.tokens.device))
 
     def to(self, device: torch.device | str) -> Self:
+        """Return a copy with every tensor on `device`."""
         moved: dict[str, Any] = {name: value.to(device) for name, value in vars(self).items() if torch.is_tensor(value)}
         return replace(self, **moved, columns={name: rows.to(device) for name, rows in self.columns.items()})
 
     def sampled_columns(self) -> dict[str, torch.Tensor]:
-        """`columns`, with the rows of the sampled tokens alone."""
+        """Return `columns`, with only the rows where `loss_mask` is true."""
         return _StepColumns({name: _select_rows(rows, self.loss_mask) for name, rows in self.columns.items()})
 
 
 @dataclass(frozen=True)
 class Step:
+    """One rank's share of a training step, as `TrainerSession.steps` yields it."""
+
     number: int
+    """The step's number, counted from 1."""
     loss_tokens: int
-    """Sampled tokens in the whole step, over all ranks: what to divide a summed loss by."""
+    """The number of tokens with a true `loss_mask` in the whole step, over all ranks. Divide a summed loss by it."""
     rollouts: int
-    """Over all ranks."""
+    """The number of rollouts in the whole step, over all ranks."""
     micro_batches: list[MicroBatch]
-    """This rank's. Every rank has the same number."""
+    """This rank's micro-batches. Every rank has the same number of them."""
     update_sizes: Sequence[UpdateSize] = ()
-    """Empty for a step of one update."""
+    """The size of each optimiser update, from which `updates` is made. It is empty for a step of one update."""
 
     @property
     def updates(self) -> "list[Step]":
-        """The step's parts under `trainer.updates_per_step`, in order, each with its own totals and micro-batches."""
+        """The step split into its `trainer.updates_per_step` optimiser updates, in order.
+
+        Each is a `Step` with its own micro-batches, `loss_tokens` and `rollouts`.
+        """
         batches = iter(self.micro_batches)
         parts = [
             Step(self.number, size.loss_tokens, size.rollouts, list(islice(batches, size.micro_batches)))

@@ -9,15 +9,18 @@ from schemas.runtime.checksums import Checksums
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A copy of some of the trainer's state in host memory, and how to write it to a directory.
+    """A copy of weights or of a checkpoint in host memory, given as the functions that write the copy to a directory.
 
-    Its functions run on another thread while training goes on. So they must not read the live model, nor use a
+    The functions run on a background thread while training goes on. So they must not read the live model, nor use a
     process group that training uses.
     """
 
     write: Callable[[Path], object]
     """Writes this rank's files. Every rank calls it, once, with the same directory."""
     finish: Callable[[Path], object] | None = None
-    """Called on rank 0 when every rank has written, for a file that describes the others."""
+    """Called on rank 0 once every rank has written, to add a file such as an index of the ranks' files."""
     checksums: Callable[[Path], Checksums] | None = None
-    """Hashes the files that this rank wrote, once every rank has written. Without it the ranks share out all files."""
+    """Returns the checksums of the files that this rank wrote, once every rank has written.
+
+    `Exporter.snapshot` sets it. Leave it None, and the ranks divide the hashing of all files among themselves.
+    """

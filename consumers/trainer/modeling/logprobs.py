@@ -45,10 +45,12 @@ def score_tokens(
 
 
 def sampled_logprobs(logits: Tensor, batch: MicroBatch, sampling: SamplingConfig) -> Tensor:
-    """Return the log-probability of each sampled token of `batch`, to compare with the engine's.
+    """Return the log-probability of each token of `batch` whose `loss_mask` is true, with its gradient.
 
-    `logits` is the model's `[tokens, vocab]` for the whole micro-batch. The temperature is applied, and under top-p or
-    top-k each token is scored over its kept set. Raises `RunError` if those sets are missing.
+    `logits` is the model's `[tokens, vocab]` output for the whole micro-batch, not shifted, and `sampling` is
+    `config.sampling`. The result compares with `batch.logprobs[batch.loss_mask]`, the engine's values: the temperature
+    is applied, and under top-p or top-k each token is normalised over the set of tokens that the engine sampled it
+    from. Raises `RunError` if those sets are missing.
     """
     sampled = batch.loss_mask.nonzero().squeeze(-1)
     kept = kept_sets(batch, required=sampling.truncates)

@@ -25,24 +25,30 @@ from schemas.routed_experts import MoeLayout
 
 @dataclass
 class Replay:
-    """The routes of one `with` block, and how the routers compared with them."""
+    """What `replay_routes` yields: the routes in use, and where the model's own gates would have chosen otherwise."""
 
     routes: torch.Tensor
-    """`[batch, tokens, moe_layers, top_k]`."""
+    """The expert ids, as `[batch, tokens, moe_layers, top_k]`."""
     force: bool
+    """Whether tokens are sent to `routes`. If false, the gates choose freely and are only compared with `routes`."""
     disagrees: torch.Tensor | None = None
-    """After a forward pass, `[batch, tokens, moe_layers]`: where the router's own set of experts was another.
+    """After a forward pass, booleans `[batch, tokens, moe_layers]`: true where the gate's own set of experts differed.
 
-    It stays None if routes are only compared and a router is out of reach.
+    It stays None if `force` is false and rollbus cannot observe the choice of one of the model's gates.
     """
 
 
 @contextmanager
 def replay_routes(model: nn.Module, routes: torch.Tensor | np.ndarray, *, force: bool = True) -> Iterator[Replay]:
-    """Send the tokens of each forward pass in the block to `routes`: `[batch, tokens, moe_layers, top_k]` integers.
+    """Within the `with` block, make a transformers MoE model send each token to the experts that `routes` names.
 
-    The routes stay with that pass, so its backward is right under activation checkpointing wherever it is called.
-    With `force=False` the routers choose freely and are only compared with the routes.
+    `routes` holds integer expert ids, as `[batch, tokens, moe_layers, top_k]`. Only the choice of experts is replaced.
+    The gate weights still come from the model's own logits, so the gates are still trained. With `force=False` the
+    gates choose freely, and are only compared with `routes`.
+
+    A forward pass remembers its routes, so `backward` may be called after the block, even under activation
+    checkpointing. Raises `RoutingError` if the routes do not fit the model or its input, and `ModelError` if the model
+    is dense.
     """
     routers = _routers_of(model)
     replay = Replay(_checked_copy(torch.as_tensor(routes), routers.layout), force)

@@ -33,12 +33,14 @@ log = logging.getLogger("rollbus.trainer")
 
 
 class Exporter:
-    """Writes the directory of the model `base`, with the values that `model` has at the time.
+    """Writes `model`'s current weights as a Hugging Face directory, which engines and `from_pretrained` can load.
 
-    Weights go in files of about `file_bytes` each. The ranks share out the files, and a rank's device holds one file's
-    tensors at a time. Without `dims`, the ranks are those of torch's default process group, if there is one.
+    `base` is `config.model`. The directory gets that model's config, tokenizer and tensor names. Weights go in files of
+    about `file_bytes` each. The ranks divide the files among themselves, and a rank's device holds one file's tensors
+    at a time. Leave `dims` unset, and the ranks are those of torch's default process group, if there is one.
 
-    With a `frozen_directory`, snapshots write the parameters that are not trained only once, there, and link to them.
+    With a `frozen_directory`, such as `session.run_dir.frozen_weights`, `snapshot` writes the parameters that are not
+    trained only once, to that directory, and hard-links to them afterwards.
     """
 
     def __init__(
@@ -80,7 +82,7 @@ class Exporter:
         self._can_link = True
 
     def save(self, directory: Path) -> None:
-        """Write a model that `from_pretrained` loads. A collective over the world.
+        """Write the model to `directory`. Every rank must call it. Pass it to `TrainerSession.publish_weights`.
 
         Raises `RunError` if the trained weights are not finite.
         """
@@ -94,7 +96,10 @@ class Exporter:
             self._write_other_files(directory)
 
     def snapshot(self) -> Snapshot:
-        """Copy this rank's files to host memory, for another thread to write. A collective over the world."""
+        """Copy this rank's share of the weights to host memory, for a background thread to write.
+
+        Every rank must call it. Pass it to `TrainerSession.publish_snapshot`.
+        """
         if self._unwritten_frozen is None:
             self._unwritten_frozen = {file: _on_host(tensors) for file, tensors in self._gather(self._frozen)}
         copies = self._spare_copies.pop() if self._spare_copies else {}
