@@ -11,7 +11,8 @@ import click
 import numpy as np
 
 from benchmarks.rig import Rig
-from bus.payloads import PayloadFiles, PayloadStore
+from bus.payload_files import PayloadFiles
+from bus.payloads import PayloadStore
 from consumers.recorder.payload_keeper import PayloadKeeper
 from schemas.events import Event, GroupDropped
 from schemas.payload import group_bucket

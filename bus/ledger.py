@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from bus.committed_steps import CommittedStep as CommittedStep
 from bus.committed_steps import CommittedSteps
 from schemas.events import (
     BatchesBuilt,

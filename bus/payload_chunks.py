@@ -3,14 +3,11 @@
 import asyncio
 from collections.abc import Iterator
 
-import numpy as np
 from nats.js.errors import APIError, NoStreamResponseError, NotFoundError
-from numpy.typing import NDArray
 
+from bus.payload_extents import Bytes
 from bus.streams import Streams
 from schemas.payload import Payload
-
-Bytes = NDArray[np.uint8]
 
 _CHUNK_BYTES = 512 << 10
 _CHUNKS_IN_FLIGHT = 16

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from bus.payloads import PayloadFiles
+from bus.payload_files import PayloadFiles
 from bus.recording.config_history import ConfigHistory, ConfigSource
 from bus.recording.index import DAMAGE
 from bus.recording.reader import Recording, Warn

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from bus.ledger import CommittedStep
+from bus.committed_steps import CommittedStep
 from consumers.packer.advantages import load_advantage
 from consumers.packer.env_metrics import env_metrics
 from consumers.packer.rank_plan import plan_ranks, skips_the_right_samples

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from bus.connection import Connection
 from bus.log import Log
-from bus.payloads import PayloadFiles
+from bus.payload_files import PayloadFiles
 from bus.recording.catch_up import require_caught_up
 from bus.recording.reader import Recording
 from bus.recording.writer import RecordingWriter

@@ -8,7 +8,9 @@ from contextlib import suppress
 from cachetools import LRUCache
 from msgspec.structs import replace
 
-from bus.payloads import Part, PayloadFiles, PayloadStore
+from bus.payload_extents import Part
+from bus.payload_files import PayloadFiles
+from bus.payloads import PayloadStore
 from schemas.errors import PayloadError
 from schemas.events import Event, GroupDropped, GroupFinished
 from schemas.payload import Payload

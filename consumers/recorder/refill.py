@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from bus.ledger import Ledger
-from bus.payloads import PayloadFiles
+from bus.payload_files import PayloadFiles
 from bus.recording.index import Mark
 from bus.recording.reader import Recording
 from bus.recording.segments import Damaged, Stretch, position_of, segment_and_offset

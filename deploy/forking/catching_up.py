@@ -9,7 +9,7 @@ import shutil
 import signal
 from dataclasses import dataclass
 
-from bus.payloads import PayloadFiles
+from bus.payload_files import PayloadFiles
 from bus.recording.catch_up import steps_to_catch_up
 from bus.recording.history import History
 from bus.recording.reader import Recording

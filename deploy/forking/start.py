@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Callable, Iterator
 
-from bus.payloads import PayloadFiles
+from bus.payload_files import PayloadFiles
 from bus.recording.history import History
 from bus.recording.index import Mark
 from bus.recording.segments import Damaged

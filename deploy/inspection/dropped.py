@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from bus.payloads import PayloadFiles
+from bus.payload_files import PayloadFiles
 from schemas.dropped_payload import MAX_DROPPED_BYTES, DroppedGroup, decode_dropped
 from schemas.errors import PayloadError
 from schemas.events import GroupDropped

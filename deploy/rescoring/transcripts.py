@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tokenizers import Tokenizer
 
-from bus.payloads import PayloadFiles
+from bus.payload_files import PayloadFiles
 from schemas import columns
 from schemas.dropped_payload import Passage, decode_dropped
 from schemas.errors import PayloadError

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from bus.payloads import PayloadFiles
+from bus.payload_files import PayloadFiles
 from bus.recording.history import History
 from bus.recording.index import Mark
 from bus.recording.reader import Recording

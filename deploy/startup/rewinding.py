@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from bus.payloads import PayloadFiles
+from bus.payload_files import PayloadFiles
 from bus.recording.catch_up import steps_to_catch_up
 from bus.recording.config_history import ConfigHistory
 from bus.recording.reader import Recording

@@ -8,7 +8,8 @@ import shutil
 import numpy as np
 import pytest
 
-from bus.payloads import PayloadFiles, PayloadStore
+from bus.payload_files import PayloadFiles
+from bus.payloads import PayloadStore
 from schemas.errors import PayloadError
 from schemas.payload import GROUPS_PER_BUCKET, STEPS_PER_BUCKET, bucket_groups, group_bucket
 from schemas.runtime.run_dir import RunDir

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import psutil
 
-from bus.payloads import PayloadFiles
+from bus.payload_files import PayloadFiles
 from bus.recording.reader import Recording
 from bus.recording.segments import BEGINNING, Record, Segments, segment_and_offset
 from schemas.events import CheckpointSaved, DamageFound, DropsCommitted, GroupFinished, StepCommitted

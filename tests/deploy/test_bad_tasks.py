@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from bus.payloads import PayloadFiles
+from bus.payload_files import PayloadFiles
 from bus.recording.evaluations import read_summaries
 from deploy.inspection.dropped import dropped_view
 from deploy.planning.probes import HeartbeatProbe

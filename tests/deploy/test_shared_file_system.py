@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 import pytest
 
-from bus.payloads import PayloadFiles
+from bus.payload_files import PayloadFiles
 from deploy.console.status import read_status
 from deploy.slurm import stale_locks
 from deploy.slurm.stale_locks import clear_stale_locks

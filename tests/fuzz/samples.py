@@ -10,8 +10,8 @@ from msgspec import inspect
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
-from bus.ledger import CommittedStep
-from bus.payloads import PayloadFiles
+from bus.committed_steps import CommittedStep
+from bus.payload_files import PayloadFiles
 from consumers.packer.building import StepBuilder
 from consumers.trainer.client.gathering import gather_batches
 from schemas.columns import Ragged

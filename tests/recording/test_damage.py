@@ -5,7 +5,7 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from bus.payloads import PayloadFiles
+from bus.payload_files import PayloadFiles
 from bus.recording.history import History
 from bus.recording.reader import Recording
 from bus.recording.segments import Record, Segments, segment_and_offset

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from bus.ledger import Ledger
-from bus.payloads import PayloadFiles
+from bus.payload_files import PayloadFiles
 from bus.recording import rewind as rewinding
 from bus.recording.audit import audit
 from bus.recording.reader import Recording

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bus.payloads import Part, PayloadStore
+from bus.payload_extents import Part
+from bus.payloads import PayloadStore
 from schemas import columns
 from schemas.columns import Columns
 from schemas.group_payload import row_bytes

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from bus.ledger import CommittedStep, Ledger
+from bus.committed_steps import CommittedStep
+from bus.ledger import Ledger
 from consumers.packer import rank_plan
 from consumers.packer.advantages import mean
 from consumers.packer.building import StepBuilder

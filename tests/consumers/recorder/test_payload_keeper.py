@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bus.payloads import PayloadFiles, PayloadStore
+from bus.payload_files import PayloadFiles
+from bus.payloads import PayloadStore
 from consumers.recorder.payload_keeper import PayloadKeeper, payload_files
 from schemas.errors import RunError
 from schemas.payload import group_bucket

@@ -8,7 +8,8 @@ import pytest
 from bus.connection import connect
 from bus.ledger import Ledger
 from bus.log import Log
-from bus.payloads import PayloadFiles, PayloadStore
+from bus.payload_files import PayloadFiles
+from bus.payloads import PayloadStore
 from bus.recording.history import History
 from bus.recording.reader import Recording
 from bus.recording.segments import FORMAT, Record, Segments

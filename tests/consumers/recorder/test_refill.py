@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from bus.payloads import PayloadFiles
+from bus.payload_files import PayloadFiles
 from bus.recording.audit import audit
 from bus.recording.reader import Recording
 from bus.recording.segments import Record, Segments, segment_and_offset

@@ -10,7 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from benchmarks.history.building import Shape, build
-from bus.payloads import PayloadFiles
+from bus.payload_files import PayloadFiles
 from bus.recording.catch_up import require_caught_up, steps_to_catch_up
 from bus.recording.evaluations import read_summaries
 from bus.recording.history import History

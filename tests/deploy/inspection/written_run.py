@@ -6,7 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from bus.ledger import Ledger
-from bus.payloads import PayloadFiles
+from bus.payload_files import PayloadFiles
 from bus.recording.evaluations import EvaluationWriter, TaskResult
 from bus.recording.reader import Recording
 from bus.recording.rewind import plan_rewind, write_rewind

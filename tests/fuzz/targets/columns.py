@@ -5,7 +5,7 @@
 
 from msgspec.structs import replace
 
-from bus.payloads import PayloadFiles
+from bus.payload_files import PayloadFiles
 from consumers.packer.advantages import load_advantage
 from consumers.packer.checks import check_shape, check_values, score
 from schemas.errors import PayloadError

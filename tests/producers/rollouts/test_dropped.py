@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from bus.payloads import PayloadFiles
+from bus.payload_files import PayloadFiles
 from deploy.inspection.dropped import dropped_lines, dropped_view
 from producers.envs.api import Task
 from schemas.dropped_payload import MAX_DROPPED_BYTES, DroppedGroup, Passage, decode_dropped, encode_dropped
