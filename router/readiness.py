@@ -6,7 +6,8 @@ from contextlib import AbstractAsyncContextManager
 
 import httpx
 
-from router.generate import BadReply, GenerateClient, Request, RequestRefused, Session
+from router.generate import GenerateClient, Session
+from router.generate_wire import BadReply, Request, RequestRefused
 from schemas.errors import KNOWN_VLLM, EngineError, RoutingError, RunError
 
 

@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from router.generate import BadReply, RequestRefused, error_message
+from router.generate_wire import BadReply, RequestRefused, error_message
 from schemas.engine_api import LOGPROB_ROUNDING, NO_LOGPROB, ScoredReply
 
 _REFUSALS = {400, 413, 422}

@@ -7,7 +7,7 @@ import httpx
 from tokenizers import Tokenizer
 
 from router.endpoints import http_url
-from router.generate import error_message
+from router.generate_wire import error_message
 from router.teacher import authorization
 from schemas.config.run import RunConfig
 from schemas.config.teacher import TeacherConfig

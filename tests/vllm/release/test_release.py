@@ -7,10 +7,10 @@ import os
 import subprocess
 
 import pytest
+from router.generate_wire import Request, request_body
 
 from producers.vllm.arguments import OWN_ARGUMENTS, users_arguments
 from producers.vllm.command import Rank, vllm_arguments
-from router.generate import Request, _body
 from schemas.config.loading import load_config
 from schemas.config.trainer import LoraConfig
 from schemas.config.vllm import VllmConfig
@@ -108,7 +108,7 @@ def test_the_guard_on_arguments_refuses_each_spelling_of_rollbuss_own_and_no_oth
 
 def test_the_request_model_keeps_every_sampling_field(describe):
     requests = [Request([1], 9, 0.7, routes_from=1, n=4), Request([1], 9, 1.0, top_p=0.9, top_k=20, stop=("a", "b"))]
-    bodies = json.loads(json.dumps([_body(request, routes=True) for request in requests]))
+    bodies = json.loads(json.dumps([request_body(request, routes=True) for request in requests]))
 
     assert describe(bodies=bodies)["bodies"] == [body["sampling_params"] for body in bodies]
     assert [body["sampling_params"].get("detokenize") for body in bodies] == [False, None]
