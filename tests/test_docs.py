@@ -1,4 +1,4 @@
-"""The docs against the product."""
+"""What the pages say against the code. tests/docs/ checks their links, and follows the README and the tutorial."""
 
 import ast
 import re
@@ -16,19 +16,6 @@ ROOT = Path(__file__).parents[1]
 
 def test_the_config_reference_is_what_the_models_give():
     assert PAGE.read_text() == reference(), "run `python scripts/config_reference.py`"
-
-
-@pytest.mark.parametrize(
-    "page",
-    [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))],
-    ids=lambda page: page.name,
-)
-def test_every_link_and_example_that_a_page_names_exists(page):
-    text = page.read_text()
-    links = [page.parent / link for link in re.findall(r"\]\((?!https?:)([^)#]+)", text)]
-    examples = [ROOT / path for path in re.findall(r"\bexamples/[\w/]+\.\w+", text)]
-
-    assert [path for path in links + examples if not path.exists()] == []
 
 
 @pytest.mark.parametrize("name", main.commands)

@@ -16,6 +16,8 @@ from tests.deploy.launching import FREE_PORTS
 from tests.docs.markdown import code_blocks
 from tests.docs.viewing import visit_viewer
 
+_RUN_SETTINGS = (*FREE_PORTS, "rollouts.reward_processes=1")
+"""Each further process of a reward costs a start of Python."""
 _SUFFIXES = {"python": "py", "toml": "toml", "json": "jsonl"}
 _NUMBER = re.compile(r"\d+-[0-9a-f]{8}|-?\d+(?:[.,:]\d+)*(?:e[-+]?\d+)?")
 """A label of weights, a number or a duration."""
@@ -84,7 +86,7 @@ class Reader:
         if command.startswith("rollbus view "):
             return self._view(command)
         if command.startswith("rollbus run "):
-            command += "".join(f" --set {setting}" for setting in FREE_PORTS)
+            command += "".join(f" --set {setting}" for setting in _RUN_SETTINGS)
         with self._start(command) as process:
             printed, _ = process.communicate(timeout=300)
         assert process.returncode == 0, f"{command}\n{printed}"

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from deploy.cli.main import main
+from tests.consumers.trainer.training import write_model
 from tests.deploy.launching import EXAMPLES, read_metrics
 from tests.docs.following import Reader, commands_of, file_name, lines_not_printed
 from tests.docs.installing import install_git_url, install_wheel
@@ -16,6 +17,8 @@ from tests.docs.markdown import README, ROOT, TUTORIAL, code_blocks, inline_code
 from tests.hub import put_in_cache
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+END_OF_TURN = 11
+"""In the demo's tokenizer, which the stand-in for Granite has."""
 
 NOT_RUN = {
     "make test": "it cannot run itself",
@@ -66,12 +69,10 @@ def assert_uses_its_own_install(reader, venv):
 @pytest.mark.runs
 def test_the_readme_works_from_a_wheel(tmp_path):
     """A tiny random model of Granite's family stands in for Granite, under its name in the hub's cache."""
-    from tests.consumers.trainer.training import write_model
-
     venv = install_wheel(tmp_path)
     reader = Reader(venv, tmp_path / "clone")
     shutil.copytree(EXAMPLES, reader.directory / "examples")
-    stand_in = write_model(tmp_path / "granite", "granitemoe", eos_token_id=11)
+    stand_in = write_model(tmp_path / "granite", "granitemoe", eos_token_id=END_OF_TURN)
     put_in_cache(Path(reader.env["HF_HUB_CACHE"]), GRANITE, stand_in)
     short_demo = f"{recipe_of('demo', venv)} --set max_steps=2"
     assert_uses_its_own_install(reader, venv)

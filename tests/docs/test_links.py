@@ -30,8 +30,8 @@ def fault_of_link(page, link):
 
 
 def fault_of_external_link(url):
-    if url.scheme != "https":
-        return "not https"
+    if url.scheme not in ("http", "https"):
+        return "no web address"
     if not re.fullmatch(r"([a-z0-9-]+\.)+[a-z]{2,}", url.netloc):
         return "no public host name"
     if url.netloc == "arxiv.org" and not re.fullmatch(r"/abs/\d{2}(0[1-9]|1[0-2])\.\d{4,5}(v\d+)?", url.path):
@@ -85,7 +85,7 @@ def test_each_kind_of_broken_link_is_found(tmp_path):
         "#twice": "no such heading",
         "other.md#twice-2": "no such heading",
         "other.md#comment": "no such heading",
-        "http://example.org": "not https",
+        "htps://example.org": "no web address",
         "https:/example.org": "no public host name",
         "https://arxiv.org/abs/2413.03300": "no abstract page of arXiv",
     }
