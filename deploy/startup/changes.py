@@ -46,11 +46,11 @@ class Change:
             return f"{section}: the tasks' {part} differ"
         was, now = self.counts
         if was != now:
-            first = f"; the first that differs is task {self.tasks[0] + 1}" if self.tasks else ""
+            first = f"; the first that differs is task {self.tasks[0]}" if self.tasks else ""
             return f"{section}: the run has {was} tasks, and this config {now}{first}"
-        named = ", ".join(str(index + 1) for index in self.tasks[:_TASKS_NAMED])
+        named = ", ".join(map(str, self.tasks[:_TASKS_NAMED]))
         more = ", ..." if len(self.tasks) > _TASKS_NAMED else ""
-        return f"{section}: the {part} differ in {len(self.tasks)} of {now} tasks (counting from 1: {named}{more})"
+        return f"{section}: the {part} differ in {len(self.tasks)} of {now} tasks (counting from 0: {named}{more})"
 
 
 def find_changes(stored: Identity, new: Identity) -> list[Change]:

@@ -126,10 +126,12 @@ def test_a_change_to_any_task_is_refused_and_named(begin, tmp_path, run_dir):
         ("env.reverse.answers", (2, 2998)),
         ("env.reverse.fields", (5,)),
     ]
-    assert "env.reverse: the answers differ in 2 of 3000 tasks (counting from 1: 3, 2999)" in str(refused)
+    assert "env.reverse: the answers differ in 2 of 3000 tasks (counting from 0: 2, 2998)" in str(refused)
 
     write_tasks(path, count=3001)
     assert list(map(str, refusal(check).changes)) == ["env.reverse: the run has 3000 tasks, and this config 3001"]
+    write_tasks(path, {0: {"prompt": "7"}}, count=3001)
+    assert "and this config 3001; the first that differs is task 0" in str(refusal(check))
 
     write_tasks(path)
     assert [change.key for change in refusal(check, "env.reverse.holdout=5").changes] == ["env.reverse.holdout"]
