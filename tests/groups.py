@@ -111,14 +111,14 @@ def with_prefix(sample, source, length):
     return sample
 
 
-def group_with_prompt(number, rewards, *, prompt, reply, layout=LAYOUT, step=0):
+def group_with_prompt(number, rewards, *, prompt, reply, layout=LAYOUT):
     """One sample in each rollout, all with the same prompt."""
     rng, length = np.random.default_rng(number), prompt + reply
     samples = [fake_sample(rng, length, layout, spans=[(prompt, length)]) for _ in rewards]
     rollouts = [
         (reward, [with_prefix(each, samples[0], prompt)]) for reward, each in zip(rewards, samples, strict=True)
     ]
-    return FakeGroup(number, rollouts, step)
+    return FakeGroup(number, rollouts)
 
 
 def dropped_group(number, reason="env_failed", detail="it broke"):

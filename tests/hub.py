@@ -14,8 +14,9 @@ from urllib.parse import unquote, urlsplit
 from schemas.config.model import snapshots_folder
 
 
-def put_in_cache(cache, name, directory, commit="a" * 40):
+def put_in_cache(cache, name, directory):
     """Leave a model in a cache as a download of its `main` branch would."""
+    commit = "a" * 40
     snapshot = shutil.copytree(directory, cache / snapshots_folder(name) / commit)
     (snapshot.parents[1] / "refs").mkdir(exist_ok=True)
     (snapshot.parents[1] / "refs" / "main").write_text(commit)

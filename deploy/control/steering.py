@@ -68,7 +68,7 @@ def list_changes(run_dir: RunDir) -> list[str]:
     """Describe every change that the run has recorded. It need not be live."""
     if not run_dir.recording.exists():
         raise RunError(f"{run_dir.path} has no recording of a training run")
-    settings = Recording(run_dir).control().settings or _NO_SETTINGS
+    settings = _recorded_settings(run_dir)
     standing = standing_changes(load_config(config_in_use(run_dir)), settings)
     lines = [
         describe_change(change) + ("" if change in standing else ", which a resume's config has overridden")

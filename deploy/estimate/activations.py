@@ -69,10 +69,7 @@ class Activations:
     def _blocks(self, layer: Layer) -> tuple[BlockBytes, BlockBytes]:
         trains = {weight.name.split(".", 3)[3] for weight in layer.weights if weight in self.trained.weights}
         mixer_trains = any("attn." in name for name in trains)
-        if isinstance(layer.mixer, Attention):
-            mixer = self._attention(layer.mixer, trains=mixer_trains)
-        else:
-            mixer = self._recurrence(layer.mixer)
+        mixer = self._attention(layer.mixer) if isinstance(layer.mixer, Attention) else self._recurrence(layer.mixer)
         mlp_trains = any("attn." not in name and "norm" not in name for name in trains)
         norms_train = "input_layernorm.weight" in trains
         mlp = self._mlp(layer, trains=mlp_trains)
@@ -93,7 +90,7 @@ class Activations:
         rank = self.trainer.lora.rank if self.trainer.lora else 0
         return self.tokens * self.width * (sum(size for *_, size in inputs) + rank * len(adapted))
 
-    def _attention(self, attention: Attention, *, trains: bool) -> BlockBytes:
+    def _attention(self, attention: Attention) -> BlockBytes:
         kernel, pairs = attention_kernel(self.shape, self.trainer), self.rows.pairs
         if kernel == "segments":
             return self._segments(attention)

@@ -82,10 +82,6 @@ class ModelShape:
         return sum(weight.size for weight in self.weights())
 
     @property
-    def expert_parameters(self) -> int:
-        return sum(weight.size for weight in self.weights() if weight.kind == "experts")
-
-    @property
     def active_parameters(self) -> int:
         """The parameters that one token is multiplied by."""
         return self.head.size + sum(self.active_size(weight) for layer in self.layers for weight in layer.weights)

@@ -27,7 +27,7 @@ from schemas.config.run import RunConfig
 from schemas.errors import RunError
 from schemas.events import CheckpointSaved
 from schemas.runtime.files import copy_durably, writing
-from schemas.runtime.mode import ReplayPlan, RunMode, read_replay_plan, resolve_mode
+from schemas.runtime.mode import ReplayPlan, RunMode, resolve_mode
 from schemas.runtime.run_dir import RunDir
 from schemas.runtime.shared_files import forget_misses
 
@@ -100,9 +100,8 @@ def _take_over(replay: Replay, fork: Recording) -> None:
     recording, step = Recording(replay.run_dir), replay.mode.last_step
     record = recording.record(recording.checkpoints()[step])
     assert isinstance(record.event, CheckpointSaved)
-    plan = read_replay_plan(replay.run_dir)
-    assert plan
-    verdict = _comparison(replay.run_dir, plan)
+    assert replay.mode.replay
+    verdict = _comparison(replay.run_dir, replay.mode.replay)
     with writing(fork.run_dir.checkpoints):
         copy_durably(replay.run_dir.inside(record.event.path), fork.run_dir.inside(record.event.path))
     RecordingWriter(fork).begin_segment("", 0, records=[Record(record.time, record.event)]).sync()

@@ -11,7 +11,7 @@ def memory_advice(config: RunConfig, role: str) -> str:
         return _engine_advice(config)
     if role == "teacher" and (teacher := config.teacher):
         advice = f"Lower teacher.max_num_seqs (now {teacher.max_num_seqs}) or inference.max_model_len"
-        if (teacher.engine or config.inference.engine) == "vllm":
+        if config.teacher_engine == "vllm":
             advice += (
                 f", raise teacher.tensor_parallel (now {teacher.tensor_parallel}), "
                 "or change teacher.vllm.args.gpu_memory_utilization"

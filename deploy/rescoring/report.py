@@ -65,10 +65,6 @@ def _going_back_before(step: int, history: History, request: Request, rescored: 
     return fork_command(history.recording, request, step - 1, with_other_tasks)
 
 
-def groups_in_words(count: int) -> str:
-    return counted(count, "group")
-
-
 def _last_step_read(history: History, rescored: Rescored) -> int:
     if rescored.damage:
         return max(rescored.findings.by_step, default=0)
@@ -131,14 +127,14 @@ def _unscored_line(why: str, stretch: Stretch) -> str:
 
 
 def _groups_of(stretch: Stretch) -> str:
-    return f"{groups_in_words(stretch.groups)} of {step_range(stretch.first_step, stretch.last_step)}"
+    return f"{counted(stretch.groups, 'group')} of {step_range(stretch.first_step, stretch.last_step)}"
 
 
 def _notes(history: History, request: Request, rescored: Rescored) -> Iterator[str]:
     """Sentences on all that limits the report, or that its figures do not show."""
     findings, first_step = rescored.findings, rescored.findings.first_step
     for name, left_out in _left_out(request, rescored).items():
-        yield f"env.{name} is left out, with {groups_in_words(left_out['groups'])}: {left_out['reason']}."
+        yield f"env.{name} is left out, with {counted(left_out['groups'], 'group')}: {left_out['reason']}."
     for name, reason in rescored.refused.items():
         if name in findings.by_env:
             yield f"env.{name} keeps its recorded rewards, and only its advantages are compared: {reason}."

@@ -5,7 +5,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from deploy.rescoring.report import Json, groups_in_words
+from deploy.console.trained_steps import counted
+from deploy.rescoring.report import Json
 
 _STEP_ROWS = 12
 _SHOWN_CHARACTERS = 300
@@ -77,14 +78,14 @@ def _drop_lines(report: Json) -> Iterator[str]:
         fates = ", ".join(
             f"{verdicts[verdict]:,} {words}" for verdict, words in _VERDICTS.items() if verdict in verdicts
         )
-        yield f"Of {groups_in_words(sum(verdicts.values()))} dropped as {reason}, {fates}."
+        yield f"Of {counted(sum(verdicts.values()), 'group')} dropped as {reason}, {fates}."
     if groups := sum(counts["trained_now_no_signal"] for counts in report["envs"].values()):
         yield f"Of the trained groups, {groups:,} would now be dropped as no_signal."
 
 
 def _failure_lines(report: Json) -> Iterator[str]:
     for reason, groups in report["failures"].items():
-        yield f"{groups_in_words(groups)} that had rewards would now be dropped as {reason}:"
+        yield f"{counted(groups, 'group')} that had rewards would now be dropped as {reason}:"
         for failure in report["failure_examples"]:
             if failure["reason"] == reason:
                 yield f"  {_place(failure)}: {_shortened(failure['detail'])}"

@@ -4,7 +4,7 @@ Recordings outlive code: a field may be added with a default, and none may chang
 by id, never by position in a stream, and name files relative to the run directory.
 """
 
-from schemas.events.base import Label, RunPath, is_label, label_step, new_label
+from schemas.events.base import is_label, label_step, new_label
 from schemas.events.codec import MAX_EVENT_BYTES, Event, decode_event, encode_event
 from schemas.events.control import CheckpointRequested, DamageFound, PauseSet, RunConfigured, RunFinished, SetAside
 from schemas.events.decisions import (
@@ -76,7 +76,6 @@ __all__ = [
     "GroupFinished",
     "GroupsOpened",
     "JoinedEngine",
-    "Label",
     "ModelAnnounced",
     "Parent",
     "PauseSet",
@@ -89,7 +88,6 @@ __all__ = [
     "RosterChanged",
     "RunConfigured",
     "RunFinished",
-    "RunPath",
     "Sample",
     "SetAside",
     "SettingChange",
