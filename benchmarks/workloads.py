@@ -39,10 +39,8 @@ class Workload:
     def samples(self) -> list[Sample]:
         """Each sample's first token is its index, by which it is known on arrival."""
         rng, samples = np.random.default_rng(1), []
-        rows: NDArray[Any] = rng.integers(128, size=(2 * self.max_tokens, 48, 1), dtype=np.uint8) + np.arange(
-            8, dtype=np.uint8
-        )
-        rows %= 128
+        first_experts = rng.integers(128, size=(2 * self.max_tokens, 48, 1), dtype=np.uint8)
+        rows: NDArray[Any] = (first_experts + np.arange(8, dtype=np.uint8)) % 128
         for index, length in enumerate(self.lengths()):
             tokens, logprobs = rng.integers(VOCAB, size=length, dtype=np.int32), -rng.random(length, np.float32)
             tokens[0], logprobs[:PROMPT] = index, 0
@@ -60,7 +58,7 @@ WORKLOADS = {
 
 
 def cost(length: int) -> float:
-    """Floating-point operations of a sample in a model like that."""
+    """Floating-point operations of a sample in a model like Qwen3-30B-A3B."""
     return 6e9 * length + 4e5 * length**2
 
 

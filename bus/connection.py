@@ -168,7 +168,7 @@ async def _open(client: Client, servers: list[str], options: dict[str, Any], pat
 def _hint(failure: BaseException) -> str:
     if isinstance(failure, ConnectionRefusedError):
         return "; start one with `nats-server -js`, or set bus.url"
-    # A server hangs up on a wrong credential, and the reset may overtake its reason.
+    # A server hangs up on a wrong credential, and the client may see the reset before the error message.
     if isinstance(failure, ConnectionError) or "Authorization" in str(failure):
         return "; check the credentials under [bus]"
     return ""

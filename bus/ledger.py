@@ -44,7 +44,7 @@ from schemas.events import (
 
 
 class Horizon(NamedTuple):
-    """Where the past ends for a trainer that resumes at `step`."""
+    """How much of the log, and which groups, a trainer that resumes at `step` no longer needs."""
 
     step: int
     sequence: int
@@ -61,7 +61,7 @@ class LedgerPart(ABC):
 
     def __init__(self) -> None:
         self.sequence = 0
-        """Of the last entry applied."""
+        """The sequence of the last entry applied."""
         self.last: dict[str, int] = {}
         """By subject, the sequence of its last entry."""
 

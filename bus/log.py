@@ -221,7 +221,7 @@ class Log:
         renew_at = 0.0
         try:
             while silent_pulls < _SILENT_PULLS:
-                # By the clock: server 2.9.10 does not say that a pull has expired if a message arrives just then.
+                # Pulls are renewed on a timer: server 2.9.10 does not say that a pull has expired if a message arrives just then.
                 if not owed or monotonic() >= renew_at:
                     await client.publish(f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{info.name}", request, reply=inbox)
                     owed, renew_at = _PULL_MESSAGES, monotonic() + 0.9 * _PULL_S

@@ -89,7 +89,7 @@ class Service(Generic[_Part_co]):
         await self.until(lambda: self.ledger.sequence >= sequence)
 
     async def propose(self, event: Event) -> None:
-        """Append `event` unless its subject has an entry that the ledger lacks. Won or lost, the ledger then says so."""
+        """Append `event` unless its subject has an entry that the ledger lacks. The ledger then has the winner."""
         chain = self.ledger.last.get(event.subject, 0)
         end = await self.log.publish_after(event, chain) or await self.log.end(event.subject)
         await self.until(lambda: self.ledger.sequence >= end, f"the broker to deliver entry {end}")

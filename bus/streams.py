@@ -16,7 +16,7 @@ from schemas.errors import BusError, ConfigError
 
 _OPEN = "rollbus log, open"
 _KEY_AT_FAULT = {10047: "bus.max_bytes", 10074: "bus.replicas"}
-"""The server gives these refusals the status of a passing fault."""
+"""By error code, the key that the server cannot satisfy. It reports these as temporary, but no retry would help."""
 TOO_MANY_CONSUMERS = 10026
 _MAX_CONSUMERS = 100_000
 """Each trainer rank has a consumer on the log, and NATS 2.15 allows a stream 1,000 unless it asks for more."""

@@ -9,7 +9,7 @@ PayloadName = Annotated[str, Meta(pattern=r"\A(groups|batches)/[0-9]{1,12}/[0-9a
 """Kind, bucket and file. It is a path under `payloads/`, and the pattern keeps it there."""
 
 GROUPS_PER_BUCKET = 64
-"""In the smallest bucket. Bucket `n` holds no group from `(n + 1) * GROUPS_PER_BUCKET` on, however large it is."""
+"""The groups in the smallest bucket. Whatever its size, bucket `n` holds no group from `(n + 1) * GROUPS_PER_BUCKET` on."""
 STEPS_PER_BUCKET = 4
 """A bucket has the groups of up to this many steps. Larger buckets mean fewer files, which are deleted later."""
 MAX_EXTENT_BYTES = 4 << 30

@@ -97,7 +97,7 @@ class _Count:
             "nobody opened group": (tables.first_not_opened(), missing) if missing else None,
             "there is no manifest of the trained step": tables.steps_not_committed(),
             "more than one step trained on group": twice,
-            "both trained and dropped is group": tables.trained_and_dropped(),
+            "a step trained on the dropped group": tables.trained_and_dropped(),
         }
         return Audit(
             steps=self._steps,
@@ -138,7 +138,7 @@ class _Count:
         rows = {group: self._row(group) for group in [*taken, *dropped]}
         without_rollouts = [group for group in taken if not rows[group].has_rollouts]
         self._note(_among(without_rollouts), f"step {totals.step} has no rollouts for group")
-        self._note(_among([group for group in dropped if rows[group].dropped]), "dropped twice is group")
+        self._note(_among([group for group in dropped if rows[group].dropped]), "more than one decision dropped group")
         repeats = any(rows[group].times_trained for group in taken) or len(set(taken)) < len(taken)
         for group in taken:
             rows[group].times_trained += 1
@@ -157,7 +157,7 @@ class _Count:
         first = 1 if self._whole else step
         expected = first if self._last_step is None else self._last_step + 1
         if step != expected:
-            self._report(f"in the place of step {expected} is step {step}")
+            self._report(f"step {step} comes where step {expected} should")
         self._steps, self._last_step = self._steps + 1, step
         self._tables.add_committed(step)
 

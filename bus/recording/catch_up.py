@@ -17,7 +17,7 @@ def steps_to_catch_up(recording: Recording) -> range:
 def require_caught_up(recording: Recording) -> None:
     """Raise `RunError` if a trainer would have to train such steps again, which it would do with the wrong settings."""
     if steps := steps_to_catch_up(recording):
-        # It names no config, since the launcher now puts back the one from before a resume.
+        # The message names no config file, since this refusal makes the launcher restore the earlier config.
         raise RunError(
             f"the run goes on from step {steps[-1]} with changes, and has no checkpoint of that step. Start it again by "
             "`rollbus run` or `submit`, with the same changes; it then first trains up to that step as it was recorded"

@@ -54,7 +54,7 @@ DAMAGE = "(damage)"
 class Mark(msgspec.Struct, frozen=True, array_like=True, gc=False):
     position: Position
     topic: str
-    """Its event's. Of the decisions, only manifests are marked."""
+    """The topic of its event. Among the decisions, only manifests are marked."""
     opened: int | None
     """No group from this one on was opened before the mark. None if damage hides that."""
     step: int = 0
@@ -77,7 +77,10 @@ class Progress(msgspec.Struct, kw_only=True):
     """Of that entry, if the last segment has it."""
     opened: int = 0
     manifests_until_sure: Literal[0, 1, 2] = 0
-    """Damage may hide that groups were opened. The packer of the second manifest after it had read past it."""
+    """After damage, how many manifests must follow before `opened` can be trusted again.
+
+    The damaged records may have opened groups. The packer of the second manifest had read them, so its totals count those.
+    """
 
 
 class SavedPart(msgspec.Struct, kw_only=True):

@@ -112,14 +112,14 @@ class Recording:
         start = self._start_for(step)
         topics = {mark.topic for mark in self.index.all_marks} - {StepCommitted.topic, DAMAGE}
         earlier = [mark for mark in self.index.marks(*topics) if mark.position < start]
-        # The services say these things again as they start, so damage to one need not stop a run.
+        # The services publish these events again as they start, so damage to one need not stop a run.
         yield from self.readable(_in_effect(earlier), logger.warning)
         yield from self.history(start)
 
     def _start_for(self, step: int) -> int:
         if rewind := self.rewind_at(step):  # It left no group pending.
             return rewind.position
-        # If damage hides the step's own manifest, the one before keeps the reading from older damage.
+        # If damage hides the step's own manifest, start from the one before, so that older damage is still not read.
         manifests = self.manifests()
         manifest = manifests.get(max((number for number in manifests if number <= step), default=0))
         return self.index.before_opening(manifest.first_pending, latest=manifest.position) if manifest else BEGINNING

@@ -21,7 +21,7 @@ class RecordingWriter:
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
         self._index = recording.index
-        # Before anything is written where a part that was not taken says that something else is.
+        # Cut off any rejected end of the index's file now, since it describes positions that new records will take.
         self._save(b"")
 
     @property

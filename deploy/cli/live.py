@@ -12,7 +12,7 @@ from deploy.cli.options import directory_argument, json_option
 @directory_argument
 @json_option
 def status(directory: Path, as_json: bool) -> None:
-    """Show how far a run is, and who waits for what."""
+    """Show a run's progress, and what each process is waiting for."""
     import msgspec
 
     from deploy.console.lines import printable, status_lines

@@ -36,7 +36,7 @@ _ARGUMENTS_FOR_ONE_MODEL = (
     "tokenizer",
     "tool_",
 )
-"""How the names begin of vLLM's arguments that describe the user's model, and so do not suit the tiny one."""
+"""Prefixes of the vLLM arguments that describe the user's model, and so do not suit the tiny one."""
 
 
 def model_settings(config: RunConfig, *, on_gpu: bool) -> dict[str, Any]:

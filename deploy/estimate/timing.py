@@ -233,9 +233,8 @@ class Timer:
         """Of the mean token that the trainer computes. With a shared prompt, more of those are late in their rollout."""
         prompt, whole = self.assumptions.prompt_tokens, self.assumptions.rollout_tokens
         expansion = self.assumptions.rows(self.config, self.shape).expansion
-        in_prompt = max(
-            1 - (whole - prompt) * expansion / whole, 0
-        )  # The share of computed tokens that are a prompt's.
+        # The share of computed tokens that are a prompt's.
+        in_prompt = max(1 - (whole - prompt) * expansion / whole, 0)
         return self._attention_flops(in_prompt * prompt / 2 + (1 - in_prompt) * (prompt + whole) / 2, windows=True)
 
     @property

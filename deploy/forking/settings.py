@@ -48,8 +48,10 @@ def fork_settings(cut: Cut, overrides: Sequence[str], unset: Sequence[str] = ())
     present = load_config(cut.parent.run_dir.config)
     table = _undone(_table(present), then=_table(recorded), latest=_table(latest))
     table |= {key: value for key, value in _table(present).items() if key in _WHERE_IT_RUNS}
-    table["model"] = _table(present)["model"] | {"dtype": table["model"]["dtype"]}  # It can only have moved.
-    _leave_the_dashboard(table)
+    table["model"] = _table(present)["model"] | {
+        "dtype": table["model"]["dtype"]
+    }  # The model cannot change, but may move.
+    _start_own_wandb_run(table)
     steered = _steered(cut)
     inherited = config_at(parse_config(tomli_w.dumps(table), _IN_THE_WORKING_DIRECTORY), steered, cut.step)
     today = config_at(present, cut.parent.control().settings, max(cut.parent.committed_step(), cut.step))
@@ -120,7 +122,7 @@ def _undone(present: Table, *, then: Table, latest: Table) -> Table:
     return table
 
 
-def _leave_the_dashboard(table: Table) -> None:
+def _start_own_wandb_run(table: Table) -> None:
     """Give the fork a run of its own in the parent's Weights & Biases project."""
     if wandb := table["monitor"].get("wandb"):
         wandb.pop("name", None)

@@ -26,7 +26,7 @@ class RosterView:
         return [engine for engine in self.engines if engine.name in names]
 
     async def propose(self, engines: list[JoinedEngine], departures: Sequence[Departure] = ()) -> None:
-        """Make `engines` the roster, unless it has changed since this view. Won or lost, the view then says so."""
+        """Make `engines` the roster, unless it has changed since this view. The view is then up to date."""
         await self.log.publish_after(RosterChanged(engines=engines, departures=list(departures)), self._sequence)
         await self.catch_up()
 

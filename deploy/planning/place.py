@@ -51,7 +51,8 @@ def place(
 ) -> Placement:
     """Give each process a node, ports and GPUs.
 
-    The lists may share a node. Without `teacher_nodes`, a teacher goes on the trainer's first node. Equal arguments make the same calls to `claim`, in the same order.
+    The lists may share a node. Without `teacher_nodes`, a teacher goes on the trainer's first node.
+    Equal arguments make the same calls to `claim`, in the same order.
     """
     inference = config.inference
     training = None

@@ -87,7 +87,7 @@ def _follow(files: RunDir, job: str) -> int:
             f"cannot write there: put --out on a file system that every node mounts at the same path"
         )
     if not code:
-        raise RunError(f"job {job} ended before the checks did; its last words are above. Look at slurm.setup first")
+        raise RunError(f"job {job} ended before the checks did; its output is above. Look at slurm.setup first")
     return int(code)
 
 

@@ -65,7 +65,8 @@ def prepare_run(
 ) -> RunConfig | None:
     """Check the config, set up the directory and announce the run.
 
-    Returns the config with its models' snapshots, or None if the run has finished already. `job` describes a scheduler's job, for the announcement.
+    Returns the config with its models' snapshots, or None if the run has finished already.
+    `job` describes a scheduler's job, for the announcement.
     """
     config, identity = preflight(config, run_dir, mode)
     if not adopt_unless_finished(config, run_dir, mode, identity, lock, starting=True):

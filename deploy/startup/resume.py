@@ -76,7 +76,7 @@ def adopt(run_dir: RunDir, config: RunConfig, identity: Identity | None) -> None
     run_dir.before_submit.unlink(missing_ok=True)  # A job that never started has left it.
     if run_dir.recording.exists() and run_dir.config.exists():
         keep_outgoing_config(run_dir, config, Recording(run_dir))
-    if identity:  # First, because without it the outgoing config stands for part of an earlier release's identity.
+    if identity:  # Before the config: an old identity lacks LoRA's shape, which is then read from the old config.
         write_identity(run_dir, identity)
     write_durably(run_dir.config, dump_config(config).encode())
 

@@ -120,7 +120,7 @@ class StepCommitted(BaseEvent, frozen=True, kw_only=True):
     straggler_wait_s: float = 0.0
     """How long it could have been filled with younger groups, and waited for older ones."""
     settings: list[SettingChange] = []
-    """The changes of `rollbus set` that this step has, but for environments' weights, which acted before."""
+    """The changes of `rollbus set` that apply to this step. Environments' weights act when a group is opened, and are left out."""
 
     @property
     def step(self) -> int:
@@ -134,7 +134,7 @@ class UpdateSize(Struct, frozen=True, array_like=True):
     micro_batches: Count
     """On each rank."""
     loss_tokens: Count
-    """Over all ranks, like `rollouts`."""
+    """This and `rollouts` are counted over all ranks."""
     rollouts: Count
 
 
@@ -148,7 +148,7 @@ class BatchesBuilt(BaseEvent, frozen=True, kw_only=True):
     rank: Count
     payload: Payload
     loss_tokens: Count
-    """Over all ranks, like the rest."""
+    """This, `rollouts` and `metrics` cover all ranks."""
     rollouts: Count
     metrics: dict[str, float]
     updates: list[UpdateSize] = []

@@ -73,7 +73,7 @@ class GroupFinished(BaseEvent, frozen=True, kw_only=True):
     task: Count
     """The task's index in its environment."""
     oldest_step: Count
-    """Of the weights that sampled any of its tokens."""
+    """The step of the oldest weights that sampled any of its tokens."""
     rollouts: list[Rollout]
     payload: Payload
     columns: tuple[Column, ...] = (TOKENS, LOGPROBS)
@@ -127,4 +127,4 @@ class GroupDropped(BaseEvent, frozen=True, kw_only=True):
 SKIPPED_EASY = "skipped_easy"
 SKIPPED_HARD = "skipped_hard"
 SKIP_REASONS = frozenset({SKIPPED_EASY, SKIPPED_HARD})
-"""Of groups that sampling by difficulty passed over. Nothing was sampled for them, and nothing went wrong."""
+"""The drop reasons of groups that sampling by difficulty passed over. Nothing was sampled, and nothing went wrong."""

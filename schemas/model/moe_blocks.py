@@ -1,7 +1,6 @@
 """The MoE blocks of a transformers model: where they are, and which experts they run.
 
-The engine and the trainer share this, so that both count layers in one way. It imports torch, unlike the rest of
-this package.
+The engine and the trainer share this, so that both count layers in one way. It imports torch.
 """
 
 import functools

@@ -43,7 +43,7 @@ class PortClaims(ExitStack):
 
 
 def own_address(towards: str) -> str:
-    """At which that host sees this machine. Connecting a UDP socket sends nothing."""
+    """Return the address at which the host `towards` sees this machine. Connecting a UDP socket sends nothing."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((towards, 9))
         return str(probe.getsockname()[0])

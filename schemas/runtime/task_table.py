@@ -31,7 +31,7 @@ _MFD_CLOEXEC = 1
 
 
 class Job(msgspec.Struct, frozen=True):
-    """One turn of a task: a group, or a held-out task in one evaluation."""
+    """One use of a task: a group, or a held-out task in one evaluation."""
 
     env: Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_-]+\Z")]
     task: int
@@ -45,7 +45,7 @@ class Job(msgspec.Struct, frozen=True):
 
     @property
     def task_key(self) -> str:
-        """The same for every turn of the task. It is safe as a file's name."""
+        """The same for every job of the task. It is safe as a file's name."""
         return f"{self.env}.{'held-out.' if self.held_out else ''}{self.task}"
 
 

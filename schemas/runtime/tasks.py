@@ -24,7 +24,7 @@ async def background(*coroutines: Coroutine[Any, Any, None]) -> AsyncIterator[No
             try:
                 yield
             except Exception:
-                # A cancellation so far has reached the block, whose own error is its answer.
+                # The block has already seen any earlier cancellation, and has answered it with this error.
                 cancellations = owner.cancelling()
                 raise
             for task in tasks:

@@ -18,7 +18,10 @@ class _NameClash(Exception):
 
 
 def load_callable(name: str, *, key: str, builtins: Mapping[str, Callable[..., Any]]) -> Callable[..., Any]:
-    """Import what `name` names: one of `builtins`, `module:name` or `path/to/file.py:name`. `key` is its config key, for errors."""
+    """Import what `name` names: one of `builtins`, `module:name` or `path/to/file.py:name`.
+
+    `key` is its config key, for errors.
+    """
     if name in builtins:
         return builtins[name]
     source, colon, attribute = name.rpartition(":")

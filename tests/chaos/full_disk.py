@@ -30,7 +30,8 @@ def on_a_small_disk(out):
 def fill_disk(target, rng, is_starting):
     """Fill the disk until the run has stopped, and then make room.
 
-    In a run that is training some room may be left at first, so that a checkpoint or the weights are the first thing that does not fit.
+    In a run that is training some room may be left at first, so that a checkpoint or the weights are the
+    first thing that does not fit.
     """
     filler = target.run_dir.path.with_name("filler")
     room = 0 if is_starting else rng.choice([0, 100 << 10, 600 << 10])

@@ -66,9 +66,8 @@ class Job:
         return read_metrics(self.out)
 
     def field(self, name):
-        return re.search(rf"\b{name}=(\S+)", output_of(*self._login, "scontrol", "--oneliner", "show", "job", self.id))[
-            1
-        ]
+        description = output_of(*self._login, "scontrol", "--oneliner", "show", "job", self.id)
+        return re.search(rf"\b{name}=(\S+)", description)[1]
 
     def has_ended(self):
         return self.id not in output_of(*self._login, "squeue", "--noheader", "--format=%i").split()

@@ -1,4 +1,4 @@
-"""The demo's environment, except that the groups of every other task fail."""
+"""Variants of the demo's environment, in which some groups fail, hang, are slow or have no signal."""
 
 import asyncio
 

@@ -52,17 +52,15 @@ class MemoryMeter(TorchDispatchMode):
         kwargs = kwargs or {}
         if DTensor in types or AsyncCollectiveTensor in types:
             return NotImplemented  # They come back as operations on their local tensors.
-        if (
-            func is torch.ops.prim.device.default or active_fake_mode()
-        ):  # DTensor works out shapes in a mode of its own.
+        # DTensor works out shapes in a mode of its own.
+        if func is torch.ops.prim.device.default or active_fake_mode():
             return func(*args, **kwargs)
         if func is _ATEN.detach.default and not isinstance(args[0], FakeTensor):  # `numpy()` of a micro-batch's routes.
             return func(*args)
         if func is _ATEN._local_scalar_dense.default and isinstance(args[0], FakeTensor):
             return 1.0 if args[0].is_floating_point() else 1
-        if func is _ATEN.index.Tensor and isinstance(
-            args[0], FakeTensor
-        ):  # The result's shape depends on a mask's values.
+        # The result's shape depends on a mask's values.
+        if func is _ATEN.index.Tensor and isinstance(args[0], FakeTensor):
             args = args[0], [axis for index in args[1] for axis in _as_indices(index)]
         if "alltoall" in func.name() or "all_to_all" in func.name():
             _send_evenly(func, args)

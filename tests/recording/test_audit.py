@@ -64,7 +64,7 @@ def without(kind):
         (forgotten, "the books of step 3 lose track of group"),
         (without_its_result, "step 1 has no rollouts for group"),
         (never_opened, "nobody opened group"),
-        (without(StepCommitted), "in the place of step 2 is step 3"),
+        (without(StepCommitted), "step 3 comes where step 2 should"),
         (without(StepTrained), "finished without training step 2"),
     ],
 )
@@ -111,9 +111,9 @@ def test_the_audits_memory_does_not_grow_with_the_history():
     ("taken", "dropped", "problem"),
     [
         ([1], [], "more than one step trained on group 1"),
-        ([2], [], "both trained and dropped is group 2"),
-        ([], [1], "both trained and dropped is group 1"),
-        ([], [2], "dropped twice is group 2"),
+        ([2], [], "a step trained on the dropped group 2"),
+        ([], [1], "a step trained on the dropped group 1"),
+        ([], [2], "more than one decision dropped group 2"),
         ([2**64 - 1], [], f"step 2001 has no rollouts for group {2**64 - 1}"),
     ],
 )
