@@ -10,7 +10,6 @@ from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
-from router.generate_wire import Completion
 
 from deploy.rescoring.transcripts import RecordedTurn, Transcript
 from producers.chat.messages import Normal
@@ -20,6 +19,7 @@ from producers.rollouts.prompts import Prompt
 from producers.rollouts.sampler import GroupSampler
 from producers.rollouts.template import Template
 from producers.rollouts.trajectory import Trajectory
+from router.generate_wire import Completion
 from schemas.config.model import ModelConfig
 from schemas.config.rollouts import SamplingConfig, check_stop_strings
 from schemas.model.stop_strings import StopMatcher

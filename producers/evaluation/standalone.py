@@ -5,8 +5,6 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 
-from router.generate_wire import Completion, Request
-
 from bus.recording.evaluations import read_summaries
 from producers.envs.mixture import load_mixture
 from producers.evaluation.running import Evaluation
@@ -16,6 +14,7 @@ from producers.rollouts.task_guard import guarding_tasks
 from producers.rollouts.template import Template
 from router.endpoints import find_addresses
 from router.generate import GenerateClient, Session
+from router.generate_wire import Completion, Request
 from router.readiness import await_generation
 from schemas.config.model import ModelConfig
 from schemas.config.run import RunConfig

@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from router.generate_wire import BadReply, Completion, Request, RequestRefused, blaming
 from tokenizers import Tokenizer
 
 from producers.envs.api import ConversationTooLong, DropGroup
 from producers.rollouts.trajectory import Trajectory
 from router.generate import GenerateClient, Session
+from router.generate_wire import BadReply, Completion, Request, RequestRefused, blaming
 from schemas.config.inference import InferenceConfig
 from schemas.config.rollouts import SamplingConfig, check_stop_strings
 from schemas.engine_api import MAX_REQUEST_STOPS

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
-from router.generate_wire import BadReply, RequestRefused
 from tokenizers import Tokenizer
 
 from producers.envs.api import DropGroup
 from producers.rollouts.deadlines import Deadlines
+from router.generate_wire import BadReply, RequestRefused
 from router.teacher import TeacherClient
 from router.teacher_server import ServedTeacher, inspect_server, read_credential, teacher_urls
 from schemas import columns

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from router.generate_wire import Completion
 
 from producers.envs.scores import finite_number
+from router.generate_wire import Completion
 from schemas import columns
 from schemas.columns import Rows, Values
 from schemas.events import Sample, Span

@@ -6,9 +6,9 @@ from contextlib import AsyncExitStack, ExitStack
 import numpy as np
 import pytest
 from aiohttp import web
-from router.generate_wire import BadReply, Request, RequestRefused
 
 from router.generate import GenerateClient, Session
+from router.generate_wire import BadReply, Request, RequestRefused
 from router.readiness import await_generation
 from router.vllm_router import ROUTER_ENV, router_command
 from schemas.config.routers import VllmRouterConfig

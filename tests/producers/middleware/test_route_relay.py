@@ -8,13 +8,13 @@ from contextlib import AsyncExitStack
 import httpx
 import numpy as np
 import pytest
-from router.generate_wire import Request
 from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse
 
 from consumers.engine_admin.client import AdminClient
 from producers.middleware.guard import EngineMiddleware
 from router.generate import GenerateClient, Session
+from router.generate_wire import Request
 from router.readiness import await_generation
 from router.vllm_router import ROUTER_ENV, router_command
 from schemas.config.routers import VllmRouterConfig

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from router.generate_wire import Completion
 
 from producers.rollouts.trajectory import Trajectory
+from router.generate_wire import Completion
 from schemas.engine_api import VersionSpan
 
 

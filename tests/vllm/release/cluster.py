@@ -9,7 +9,6 @@ from pathlib import Path
 
 import httpx
 import numpy as np
-from router.generate_wire import Request
 from safetensors.numpy import save_file
 
 from consumers.engine_admin.transfer import Transfer
@@ -18,6 +17,7 @@ from deploy.local.placement import place_on
 from deploy.planning.processes import plan
 from deploy.planning.topology import Node
 from router.generate import GenerateClient, Session
+from router.generate_wire import Request
 from schemas.config.loading import dump_config, load_config
 from schemas.config.model import TINY_MODEL, ModelConfig
 from schemas.config.run import demo_config_path
