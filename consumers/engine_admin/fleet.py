@@ -7,17 +7,19 @@ weight transfer, and the order of prefill and decode.
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Sequence
-from contextlib import AsyncExitStack, suppress
+from collections.abc import Coroutine, Sequence
+from contextlib import AsyncExitStack
 from typing import Any
 
-from msgspec.structs import replace
-
+from consumers.engine_admin.changes import Changes
 from consumers.engine_admin.client import AdminClient
 from consumers.engine_admin.collective import CollectiveUpdate
+from consumers.engine_admin.engine_states import engine_state, joined_engine_state
+from consumers.engine_admin.health import HealthChecks
+from consumers.engine_admin.joined_unit import JoinedUnit
 from consumers.engine_admin.stragglers import UpdateTimes
 from consumers.engine_admin.transfer import Transfer
-from consumers.engine_admin.unit import Engine, JoinedUnit, Unit, Weights, all_of
+from consumers.engine_admin.unit import Unit, Weights, all_of
 from consumers.engine_admin.verifier import Verifier
 from schemas.config.inference import PauseMode
 from schemas.errors import EngineError
@@ -30,8 +32,6 @@ _LATE_AFTER_S = 5.0
 """The least time by which a unit's update must trail its peers' to count as late."""
 _ORDER_WAIT_S = 1.0
 """How long decode waits for prefill to pause, and the least that prefill waits for a straggling decode unit to resume."""
-_FAILED_CHECKS_TO_GIVE_UP = 3
-"""After this many failed health checks in a row, the calls that are waiting for the engine are given up."""
 
 
 class Fleet:
@@ -50,7 +50,7 @@ class Fleet:
             Unit(clients[first : first + group_size], pause_mode) for first in range(0, len(clients), group_size)
         ]
         self.joined: list[JoinedUnit] = []
-        """The units that are here for a while. They take no part in a transfer."""
+        """The units that have joined the live run. They take no part in a transfer."""
         self._by_role = {
             role: [unit for unit in self._units if unit.role == role] for role in ("both", "prefill", "decode")
         }
@@ -59,11 +59,12 @@ class Fleet:
         self._weights: Weights | None = None
         self._paused = False
         self._run_labels: set[str] = set()
-        """Labels that have been wanted. An engine may come from another run with one that looks the same."""
+        """Every label that has been wanted. An engine that comes from another run may have any other."""
         self._times = UpdateTimes()
         self._sending: Weights | None = None
         self._announced: dict[Unit, object] = {}
-        self._changed = asyncio.Event()
+        self.changes = Changes()
+        self._health = HealthChecks(self.changes, self.announce)
 
     def want(self, weights: Weights | None, *, paused: bool) -> None:
         """Set the goal. Without `weights`, no engine is updated or resumed."""
@@ -72,7 +73,7 @@ class Fleet:
         if weights:
             self._run_labels.add(weights.label)
         self._weights, self._paused = weights, paused
-        self._wake()
+        self.changes.wake()
 
     async def run(self) -> None:
         """Keep the engines in the wanted state, for ever.
@@ -80,7 +81,7 @@ class Fleet:
         Raises `RunError` for a fault that no retry can mend, and `DamagedWeights` before any engine serves those.
         """
         loops = [self._keep_current(unit) for unit in self._units]
-        loops += [self._keep_checking(unit, engine) for unit in self._units for engine in unit.engines]
+        loops += [self._health.keep_checking(unit, engine) for unit in self._units for engine in unit.engines]
         if self._collective:
             loops.append(self._keep_sending(self._collective))
         async with background(*loops):
@@ -90,12 +91,12 @@ class Fleet:
         """Keep `unit` in the wanted state too, until cancelled. Raises as `run` does."""
         self.joined.append(unit)
         try:
-            async with background(*(self._keep_checking(unit, engine) for engine in unit.engines)):
+            async with background(*(self._health.keep_checking(unit, engine) for engine in unit.engines)):
                 await self._keep_current(unit)
         finally:
             self.joined.remove(unit)
             self._announced.pop(unit, None)
-            self._wake()
+            self.changes.wake()
 
     def states(self) -> list[EngineState]:
         """Each engine's state, or nothing until all of the run's own have been polled.
@@ -104,8 +105,11 @@ class Fleet:
         """
         if not all(unit.polled for unit in self._units):
             return []
-        own = [self._state(unit, engine) for unit in self._units for engine in unit.engines]
-        return own + [self._joined_state(unit, engine) for unit in self.joined for engine in unit.engines]
+        own = [engine_state(unit, engine, self._run_labels) for unit in self._units for engine in unit.engines]
+        joined = [
+            joined_engine_state(unit, engine, self._run_labels) for unit in self.joined for engine in unit.engines
+        ]
+        return own + joined
 
     def labels_in_use(self) -> set[str]:
         """The weights whose directories an engine or the sender may still read."""
@@ -114,20 +118,6 @@ class Fleet:
         reading = [self._weights, self._sending, *(unit.loading for unit in units)]
         return labels | {weights.label for weights in reading if weights}
 
-    async def until(self, condition: Callable[[], object], timeout_s: float | None = None) -> None:
-        """Wait until `condition`, which is tried after each change in the fleet, is true, or for `timeout_s`."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout_s):
-                while not condition():
-                    await self._changed.wait()
-
-    async def _until_changed(self, read: Callable[[], object], before: object, timeout_s: float) -> None:
-        await self.until(lambda: read() != before, timeout_s)
-
-    def _wake(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
-
     def announce(self, unit: Unit) -> None:
         """Wake the waiters if `unit` has changed. Every loop is a waiter, so a poll that finds nothing must wake none."""
         if isinstance(unit, JoinedUnit):
@@ -135,24 +125,21 @@ class Fleet:
         now = unit.snapshot(), self._times.is_done(unit)
         if now != self._announced.get(unit):
             self._announced[unit] = now
-            self._wake()
+            self.changes.wake()
 
-    def _state(self, unit: Unit, engine: Engine) -> EngineState:
-        problem = engine.problem or unit.problem
-        if not problem and unit.late:
-            problem = "its weight update is taking much longer than the other engines' did"
-        status = None if problem else unit.settled
-        label = status.label if status and status.label in self._run_labels else None
-        return EngineState(engine.client.address.name, label, unit.paused_s, problem, bool(status and status.paused))
-
-    def _joined_state(self, unit: JoinedUnit, engine: Engine) -> EngineState:
-        """It has a label for just as long as it may get new requests."""
-        state = replace(self._state(unit, engine), joined=True)
-        if unit.in_rotation:
-            return state
-        label = unit.settled.label if unit.routed and unit.settled else None
-        problem = state.problem or unit.why_out
-        return replace(state, label=label if label in self._run_labels else None, paused_s=0.0, problem=problem)
+    async def _keep_marking_late(self) -> None:
+        """Take a unit out of the rotation once its update is far behind those of its peers."""
+        while True:
+            await asyncio.sleep(_SHORT_POLL_INTERVAL_S)
+            for role, own in self._by_role.items():
+                peers = [*own, *(unit for unit in self.joined if unit.role == role and unit.in_rotation)]
+                if not (self._weights and self._times.is_overdue(peers, _LATE_AFTER_S)):
+                    continue
+                for unit in peers:
+                    # An engine that has just started serves nothing yet, so nothing waits for it.
+                    if not self._times.is_done(unit) and unit.settled and unit.settled.label in self._run_labels:
+                        unit.late = True
+                        self.announce(unit)
 
     # One unit's loop.
 
@@ -161,7 +148,9 @@ class Fleet:
             async with unit.lock:
                 seen = self._outlook()
                 await self._attempt(unit, self._reconcile(unit))
-            await self._until_changed(self._outlook, seen, _SHORT_POLL_INTERVAL_S if unit.problem else _POLL_INTERVAL_S)
+            await self.changes.until_changed(
+                self._outlook, seen, _SHORT_POLL_INTERVAL_S if unit.problem else _POLL_INTERVAL_S
+            )
 
     def _outlook(self) -> object:
         """What a unit's next pass depends on, apart from the unit itself."""
@@ -169,7 +158,7 @@ class Fleet:
 
     async def _attempt(self, unit: Unit, work: Coroutine[Any, Any, None]) -> None:
         try:
-            await self._while_healthy([unit], work)
+            await self._health.while_healthy([unit], work)
         except EngineError as error:
             unit.fail(error)
         self.announce(unit)
@@ -211,14 +200,14 @@ class Fleet:
     async def _read_ahead(self, unit: Unit, weights: Weights) -> None:
         """Have a unit read `weights` while it serves.
 
-        Prefill and decode need each other, and pause in an order. So they wait for the others' reading, but for no
-        longer than their own took again.
+        Prefill and decode need each other, and pause in an order. So such a unit then waits for the others to finish
+        reading, for at most as long as its own reading took, plus `_ORDER_WAIT_S`.
         """
         began = time.monotonic()
         await unit.read_ahead(weights)
         if unit.role != "both":
-            self._wake()
-            await self.until(
+            self.changes.wake()
+            await self.changes.until(
                 lambda: not any(each.reading_ahead and each.in_rotation for each in self._units),
                 time.monotonic() - began + _ORDER_WAIT_S,
             )
@@ -229,7 +218,9 @@ class Fleet:
         Decode waits only briefly. A full decode engine would fetch nothing for long, and its abort releases that KV.
         """
         if unit.role == "decode":
-            await self.until(lambda: not any(map(self._has_yet_to_pause, self._by_role["prefill"])), _ORDER_WAIT_S)
+            await self.changes.until(
+                lambda: not any(map(self._has_yet_to_pause, self._by_role["prefill"])), _ORDER_WAIT_S
+            )
         await unit.pause(for_update=for_update, freeze=self._paused or not for_update)
         self.announce(unit)
 
@@ -241,7 +232,7 @@ class Fleet:
         """Resume a unit that has `weights`, unless it is to stay paused. Prefill lets decode go first."""
         if unit.role == "prefill" and unit.any_paused:
             while weights and weights == self._weights and not self._paused and not self._decode_is_ready():
-                await self.until(self._decode_is_ready, _SHORT_POLL_INTERVAL_S)
+                await self.changes.until(self._decode_is_ready, _SHORT_POLL_INTERVAL_S)
         if weights and unit.any_paused and not self._paused and self._weights:
             await unit.resume()
         unit.finish_pass()
@@ -255,55 +246,6 @@ class Fleet:
             return self._times.is_overdue(self._by_role["decode"], _ORDER_WAIT_S)
         return not awaited or not all(unit.any_paused for unit in awaited)
 
-    # Health, which is checked also while a call is waiting for its answer.
-
-    async def _keep_checking(self, unit: Unit, engine: Engine) -> None:
-        """Check an engine's health, and tell it whether the router is to send it requests."""
-        while True:
-            told = unit.in_rotation
-            try:
-                await engine.client.check_in("in" if told else "out")
-                engine.health_problem, engine.failed_checks, engine.told_in = None, 0, told
-            except EngineError as error:
-                engine.health_problem = str(error)
-                engine.failed_checks += 1
-            self.announce(unit)
-            await self._until_changed(lambda: unit.in_rotation, told, _POLL_INTERVAL_S)
-
-    async def _keep_marking_late(self) -> None:
-        while True:
-            await asyncio.sleep(_SHORT_POLL_INTERVAL_S)
-            for role, own in self._by_role.items():
-                peers = [*own, *(unit for unit in self.joined if unit.role == role and unit.in_rotation)]
-                if not (self._weights and self._times.is_overdue(peers, _LATE_AFTER_S)):
-                    continue
-                for unit in peers:
-                    # An engine that has just started serves nothing yet, so nothing waits for it.
-                    if not self._times.is_done(unit) and unit.settled and unit.settled.label in self._run_labels:
-                        unit.late = True
-                        self.announce(unit)
-
-    async def _while_healthy(self, units: Sequence[Unit], work: Coroutine[Any, Any, None]) -> None:
-        """Run `work`, and raise `EngineError` if one of the engines meanwhile keeps failing its health check.
-
-        A call to a node that has been cut off would otherwise wait for `admin_timeout_s`.
-        """
-        before = {engine: engine.failed_checks for unit in units for engine in unit.engines}
-
-        def problem() -> str | None:
-            for engine, count in before.items():
-                before[engine] = min(count, engine.failed_checks)
-                if engine.failed_checks >= count + _FAILED_CHECKS_TO_GIVE_UP:
-                    return engine.health_problem
-            return None
-
-        async def give_up() -> None:
-            await self.until(problem)
-            raise EngineError(str(problem()))
-
-        async with background(give_up()):
-            await work
-
     # Transfers.
 
     def _left_to_transfer(self) -> bool:
@@ -312,7 +254,7 @@ class Fleet:
 
     async def _keep_sending(self, collective: CollectiveUpdate) -> None:
         while True:
-            await self.until(self._left_to_transfer)
+            await self.changes.until(self._left_to_transfer)
             async with AsyncExitStack() as stack:
                 for unit in self._units:
                     await stack.enter_async_context(unit.lock)
@@ -321,7 +263,7 @@ class Fleet:
                     self._sending = weights
                     await self._transfer(collective, weights)
                     self._sending = None
-            self._wake()
+            self.changes.wake()
 
     async def _transfer(self, collective: CollectiveUpdate, weights: Weights) -> None:
         """Broadcast `weights` to all units, or write a patch that each then applies in its own loop."""
@@ -353,7 +295,7 @@ class Fleet:
 
         try:
             await self._verifier.verify(weights)
-            await self._while_healthy(self._units, write_patch() if collective.patches else send())
+            await self._health.while_healthy(self._units, write_patch() if collective.patches else send())
         except EngineError as error:
             await collective.abandon(error)
         if sent:

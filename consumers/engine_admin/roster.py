@@ -13,7 +13,8 @@ from bus.ledger import ControlLedger
 from bus.service import Service
 from consumers.engine_admin.client import AdminClient
 from consumers.engine_admin.fleet import Fleet
-from consumers.engine_admin.unit import JoinedUnit, all_of
+from consumers.engine_admin.joined_unit import JoinedUnit
+from consumers.engine_admin.unit import all_of
 from router.joined_engines import RouterEngines
 from schemas.config.run import RunConfig
 from schemas.engine_joining import joining_proof
@@ -124,7 +125,7 @@ class JoinedEngines:
         timeout_s = self._inference.drain_timeout_s
         try:
             async with asyncio.timeout(timeout_s):
-                await self._fleet.until(lambda: not unit.routed)
+                await self._fleet.changes.until(lambda: not unit.routed)
                 while True:
                     await asyncio.sleep(_POLL_INTERVAL_S)  # First, since a request may still be on its way there.
                     if not any([await engine.client.in_flight() for engine in unit.engines]):
@@ -148,8 +149,8 @@ class JoinedEngines:
                 else:
                     logged = ""
                     if not ready:
-                        await fleet.until(self._ready_for_requests)
-                await fleet.until(lambda: self._ready_for_requests() != ready, _ROUTER_CHECK_INTERVAL_S)  # noqa: B023
+                        await fleet.changes.until(self._ready_for_requests)
+                await fleet.changes.until_changed(self._ready_for_requests, ready, _ROUTER_CHECK_INTERVAL_S)
 
     def _ready_for_requests(self) -> list[JoinedUnit]:
         return [unit for unit in self._fleet.joined if unit.is_ready_for_requests]

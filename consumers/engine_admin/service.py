@@ -84,7 +84,7 @@ async def _report(service: Service[ControlLedger], fleet: Fleet, timeout_s: floa
     while True:
         what = _awaited(service.ledger, reported)
         with service.heartbeat.waiting_for(what) if what else nullcontext():
-            await fleet.until(has_changed, _CHECK_INTERVAL_S)
+            await fleet.changes.until(has_changed, _CHECK_INTERVAL_S)
         if has_changed():
             reported = fleet.states()
             await service.log.publish(EnginesReported(engines=reported))
@@ -133,7 +133,7 @@ async def _prune(service: Service[ControlLedger], fleet: Fleet) -> None:
         return to_keep() != pruned_for
 
     while True:
-        await fleet.until(has_changed)
+        await fleet.changes.until(has_changed)
         if pruned_for := to_keep():
             await asyncio.to_thread(_delete_weights, service.run_dir.weights, *pruned_for)
 

@@ -3,18 +3,16 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from consumers.engine_admin.client import AdminClient, EngineStatus
 from schemas.config.inference import PauseMode
 from schemas.errors import EngineError
-from schemas.events.roster import CATCHING_UP
 
 logger = logging.getLogger("rollbus.engine_admin")
 _UNSET_LABEL = "default"
 """vLLM's label until one is set."""
-_TOO_SLOW_AFTER = 3
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,7 @@ class Weights:
     is_adapter: bool = False
     """Whether they are a LoRA adapter for the model that engines start from."""
     checksum: str = ""
-    """Of the published directory's list of checksums, if it has one."""
+    """The hash of the published directory's list of checksums. Empty if it has no such list."""
 
 
 @dataclass(eq=False)
@@ -202,51 +200,6 @@ class Unit:
 
     async def _call_all(self, call: Callable[[Engine], Awaitable[None]]) -> None:
         await all_of([call(engine) for engine in self.engines])
-
-
-class JoinedUnit(Unit):
-    """A unit that has joined the live run. It always loads weights from their directory."""
-
-    def __init__(self, clients: Sequence[AdminClient], pause_mode: PauseMode) -> None:
-        super().__init__(clients, pause_mode)
-        self.admitted = False
-        """Whether it has caught up with the wanted weights, and has been well and in time ever since."""
-        self.draining = False
-        self.routed = False
-        """Whether the router may have it in its list."""
-        self._outdated: set[str] = set()
-        """The weights that it has loaded too late since it was last admitted. It stops growing at `_TOO_SLOW_AFTER`."""
-
-    @property
-    def in_rotation(self) -> bool:
-        return super().in_rotation and self.admitted and not self.draining
-
-    @property
-    def is_ready_for_requests(self) -> bool:
-        """Whether it is in the rotation and knows that. Until it does, the router would find it unhealthy."""
-        return self.in_rotation and all(engine.told_in for engine in self.engines)
-
-    def review_admission(self, wanted: Weights | None, run_labels: Collection[str]) -> None:
-        """Admit it only with the wanted weights, so that it never takes `served_step` back or meets an evaluation."""
-        label = self.settled.label if self.settled and super().in_rotation else None
-        is_current = wanted is not None and label == wanted.label
-        self.admitted = is_current or (self.admitted and label in run_labels)
-        if self.admitted:
-            self._outdated.clear()
-        elif self.loaded and self.loaded != wanted and len(self._outdated) < _TOO_SLOW_AFTER:
-            self._outdated.add(self.loaded.label)
-
-    @property
-    def why_out(self) -> str:
-        """Why it gets no requests although it is well."""
-        if self.draining:
-            return "it is draining"
-        if len(self._outdated) >= _TOO_SLOW_AFTER:
-            return "it takes longer to load weights than the run takes over a step, so it never has the newest"
-        return CATCHING_UP
-
-    def snapshot(self) -> object:
-        return super().snapshot(), self.admitted, self.draining, self.routed, self.is_ready_for_requests, self.why_out
 
 
 async def all_of(calls: Sequence[Awaitable[object]]) -> None:

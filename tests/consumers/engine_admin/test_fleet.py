@@ -25,6 +25,7 @@ def intervals(monkeypatch):
         "LATE_AFTER": 600,
     }.items():
         monkeypatch.setattr(fleet_module, f"_{name}_S", value)
+    monkeypatch.setattr("consumers.engine_admin.health._CHECK_INTERVAL_S", 0.05)
 
 
 @pytest.fixture
@@ -200,7 +201,7 @@ async def test_a_failed_reload_is_never_resumed_and_is_reported_once(serve, capl
         await eventually(lambda: labels(fleet) == [None, NEW.label])
         report = fleet.states()
 
-        await fleet.until(lambda: fleet.states() != report or failing.called().count("collective_rpc") >= 4)
+        await fleet.changes.until(lambda: fleet.states() != report or failing.called().count("collective_rpc") >= 4)
 
         assert fleet.states() == report
         assert "no tensors" in report[0].problem

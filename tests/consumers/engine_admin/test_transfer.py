@@ -11,8 +11,9 @@ import pytest
 from safetensors.numpy import save_file
 
 from consumers.engine_admin.client import AdminClient
+from consumers.engine_admin.joined_unit import JoinedUnit
 from consumers.engine_admin.transfer import Transfer
-from consumers.engine_admin.unit import JoinedUnit, Weights
+from consumers.engine_admin.unit import Weights
 from deploy.doctor.trial import transfer_problem
 from schemas.config.inference import InferenceConfig
 from schemas.errors import DamageError, RunError
