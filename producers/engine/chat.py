@@ -9,10 +9,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from transformers import PreTrainedTokenizerBase
 
-from producers.engine.frontend import Frontend, Json, streamed_usage, usage
-from producers.engine.generate import LOWEST_LOGPROB
+from producers.engine.frontend import Frontend
 from producers.engine.generation import Sequence
-from producers.engine.protocol import Envelope, SamplingParams, body_of, json_response, parse
+from producers.engine.protocol import Envelope, Json, SamplingParams, body_of, json_response, parse
+from producers.engine.replies import LOWEST_LOGPROB, await_end, stream, streamed_usage, usage
 from producers.middleware.asgi import HttpError
 from schemas.model.prompt_tokens import TooManyTokens, encode_prompt
 from schemas.request_limits import MAX_MESSAGES
@@ -77,8 +77,8 @@ async def chat(frontend: Frontend, request: Request) -> Response:
         return {**common, "object": "chat.completion.chunk", "choices": [], "usage": streamed_usage(generation)}
 
     if body.stream:
-        return frontend.stream(generation, chunk, last if body.streams_usage else None)
-    await frontend.finish(request, generation)
+        return stream(frontend.scheduler, generation, chunk, last if body.streams_usage else None)
+    await await_end(frontend.scheduler, request, generation)
     return json_response(
         {
             **common,

@@ -6,13 +6,12 @@ import numpy as np
 from starlette.requests import Request
 from starlette.responses import Response
 
-from producers.engine.frontend import Frontend, Json, streamed_usage, usage
+from producers.engine.frontend import Frontend
 from producers.engine.generation import Generation, RankedToken, Sequence
-from producers.engine.protocol import GenerateRequest, body_of, json_response, parse
+from producers.engine.protocol import GenerateRequest, Json, body_of, json_response, parse
+from producers.engine.replies import LOWEST_LOGPROB, await_end, stream, streamed_usage, usage
 from schemas.routed_experts import MoeLayout, encode_npy
 
-LOWEST_LOGPROB = -9999.0
-"""What vLLM sends in place of minus infinity, which JSON lacks."""
 _ALWAYS_NULL = dict.fromkeys(
     [
         "prompt_token_id_logprobs",
@@ -38,8 +37,8 @@ async def generate(frontend: Frontend, request: Request) -> Response:
         return {**common, "usage": streamed_usage(generation), "choices": []}
 
     if body.stream:
-        return frontend.stream(generation, chunk, last if body.streams_usage else None)
-    await frontend.finish(request, generation)
+        return stream(frontend.scheduler, generation, chunk, last if body.streams_usage else None)
+    await await_end(frontend.scheduler, request, generation)
     return json_response(
         {
             **common,

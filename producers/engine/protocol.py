@@ -13,8 +13,9 @@ MAX_BODY_BYTES = 16 << 20
 MAX_LOGPROBS = 20
 MAX_DETOKENIZED = 1 << 20
 
+Json = dict[str, Any]
 _Name = Annotated[str, msgspec.Meta(max_length=4096)]
-"""A reply repeats it: a streamed one in every chunk."""
+"""A model's name or a request's id. Its length is limited because a streamed reply repeats it in every chunk."""
 
 _Body = TypeVar("_Body")
 
