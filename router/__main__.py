@@ -26,7 +26,8 @@ def main(config: RunConfig, run_dir: RunDir) -> None:
     router, server = config.inference.router, config.inference.server
     if not isinstance(router, VllmRouterConfig) or config.inference.external:
         raise ConfigError(
-            'this starts vllm-router, which inference.router = "None", llm-d and inference.external rule out'
+            "this command starts vllm-router, and the config does not use it: "
+            'it has inference.router = "None", llm-d or inference.external'
         )
     addresses = find_addresses(config.inference, run_dir)
     timeout_s = config.supervisor.startup_timeout_s

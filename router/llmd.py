@@ -64,7 +64,10 @@ def picker_command(router: LlmdConfig, config: Path, *, port: int, health_port: 
 
 
 def sidecar_command(router: LlmdConfig, *, port: int, engine_port: int) -> list[str]:
-    """`--vllm-port` is deprecated from 0.10 on, but 0.9 does not have its successor, `--model-server-port`."""
+    """Build the command line of the sidecar in front of a decode engine.
+
+    `--vllm-port` is deprecated from 0.10 on, but 0.9 does not have its successor, `--model-server-port`.
+    """
     return [
         router.sidecar,
         *(f"--port={port}", f"--vllm-port={engine_port}", "--kv-connector=nixlv2", f"--inference-pool={_POOL}"),

@@ -55,7 +55,7 @@ class AdminClient:
             headers=headers | {RUN_HEADER: run} if run else headers,
             timeout=httpx.Timeout(timeout_s, connect=_POLL_TIMEOUT_S),
             limits=httpx.Limits(keepalive_expiry=4),
-            verify=address.url.startswith("https:"),  # Loading the authorities takes 20 ms for each engine.
+            verify=address.url.startswith("https:"),  # Loading CA certificates takes 20 ms an engine.
             trust_env=False,
         )
 

@@ -43,7 +43,7 @@ class Feed:
         self._sink: Sink | None = None
         self._points: queue.Queue[Point | Rewound | None] = queue.Queue()
         self._values_put = self._values_taken = 0
-        """Each is written by one thread alone."""
+        """Their difference is the backlog. One thread alone writes each, so they need no lock."""
         self._is_full = False
         self._sent: dict[str, int] = {}
         with suppress(OSError, ValueError):

@@ -20,7 +20,7 @@ from schemas.events import BatchesBuilt, GroupFinished, ModelAnnounced, Settings
 from schemas.payload import batch_bucket
 
 _STEPS_AHEAD = 8
-"""Of the trainer. A replay, or a resume, finds many steps committed at once."""
+"""How many steps are built ahead of the trainer. A replay, or a resume, finds many steps committed at once."""
 
 
 class CommittedPayloadLost(Exception):

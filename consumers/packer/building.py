@@ -24,14 +24,14 @@ from schemas.routed_experts import MoeLayout
 
 
 class _StepSample(msgspec.Struct, frozen=True, gc=False):
-    """A step may have millions, and the collector would stop every thread while it walked them."""
+    """One sample of a step. There may be millions, so the garbage collector, which stops every thread, skips them."""
 
     group: GroupFinished
     rollout: int
     number: int
-    """Within its group."""
+    """Its index among its group's samples."""
     offset: int
-    """Of its first token in the group's columns."""
+    """The row of its first token in the group's columns."""
     sample: Sample
     """Its `sampled` has the spans to train on, which is none in a masked rollout."""
     advantage: float
@@ -88,7 +88,7 @@ class StepBuilder:
     def metrics(self) -> dict[str, float]:
         step, groups = self._step.manifest.step, self._step.groups
         rollouts = [rollout for group in groups for rollout in group.rollouts]
-        # Weights that a power cut took can be ahead of the step.
+        # After a power cut has undone some steps, a group may come from weights that are ahead of this step.
         lags = [max(0, step - 1 - group.oldest_step) for group in groups]
         metrics = {
             "reward_mean": _mean([rollout.reward for rollout in rollouts]),

@@ -62,7 +62,7 @@ class Committer:
         self._column_types = ColumnTypes()
         self._hold: _Hold | None = None
         self._straggler_wait_s = 0.0
-        """Of the step that is being filled."""
+        """How long the step that is being filled has waited for slow groups."""
         service.observers.append(self._note)
 
     @property

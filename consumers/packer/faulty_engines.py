@@ -9,7 +9,10 @@ from schemas.events.roster import Departure, by_unit
 
 _GROUPS_IN_A_ROW = 16
 _TIMES_THE_OWN = 4
-"""Bad weights or a bad task spoil the replies of every engine. A faulty engine has this many times the own ones' drops."""
+"""A joined engine is faulty only if it has spoilt this many times as many groups as any of the run's own engines.
+
+Bad weights or a bad task spoil the replies of every engine.
+"""
 
 
 class FaultyEngines:

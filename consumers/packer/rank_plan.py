@@ -19,7 +19,7 @@ class _Leaf(Struct, frozen=True, gc=False):
     """A sample that is to be run."""
 
     number: int
-    """Within its group."""
+    """Its index among its group's samples."""
     length: int
     """After truncation."""
     shared: int

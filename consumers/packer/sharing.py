@@ -60,7 +60,7 @@ def plan_shared(lengths: Sequence[int], shared: Sequence[int], *, max_tokens: in
 class _Candidate:
     bins: Bins
     costs: list[float]
-    """Of each bin."""
+    """The cost of each bin."""
 
 
 class _Trees:

@@ -26,13 +26,13 @@ class ModelFlops:
     """For each attention layer, the most keys that a query sees, or None for no limit."""
 
     def total(self, *, tokens: float, scored_tokens: float, pairs: float) -> float:
-        """`pairs` are those of a layer without a window."""
+        """Add up the operations of some passes. `pairs` counts the query-key pairs of one layer without a window."""
         all_pairs = sum(min(pairs, tokens * window) if window else pairs for window in self.windows)
         return tokens * self.per_token + scored_tokens * self.per_scored_token + all_pairs * self.per_pair
 
 
 def model_flops(model: PreTrainedModel) -> ModelFlops:
-    """Raises `ModelError` for a model whose experts cannot be found."""
+    """Work out the costs from the model's shapes. Raises `ModelError` for a model whose experts cannot be found."""
     stack, text = decoder_stack(model), model.config.get_text_config()
     tables = [module.weight for module in stack.modules() if isinstance(module, nn.Embedding)]
     used_share = dict.fromkeys(map(id, tables), 0.0)

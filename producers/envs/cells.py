@@ -18,7 +18,7 @@ _PYTHON_MESSAGES = re.compile(r"\[\s*\{")
 
 
 class MissingColumn(LookupError):
-    """Its text lists the names that the row has instead."""
+    """A row lacks a column. The message lists the columns that it has."""
 
 
 def read_cell(row: Mapping[str, Any], column: str, _parent: str = "") -> Any:

@@ -21,7 +21,7 @@ class _Member:
     process: RewardProcess
     is_prepared: bool = False
     first_usage: Usage | None = None
-    """After its first call, which is when a reward usually loads what it needs."""
+    """What the process held after its first call, which is when a reward usually loads what it needs."""
 
 
 class RewardPool:

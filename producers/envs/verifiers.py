@@ -1,4 +1,4 @@
-"""Environments written for verifiers, as they are. They call our endpoint for tokens, and we take their rewards."""
+"""Running environments written for verifiers, unchanged. They sample through a `ChatEndpoint`, and give the rewards."""
 
 import os
 import sys

@@ -22,7 +22,7 @@ class Attempt:
     """One worker's run of one group."""
 
     trajectories: list[Trajectory] = field(default_factory=list)
-    """Of the rollouts that have begun. They grow as the rollouts go on."""
+    """One for each rollout that has begun. They grow as the rollouts go on."""
     given_up: DropGroup | None = None
     """Why the worker has cancelled it, if the group is to be dropped for that."""
     session: Session | None = None

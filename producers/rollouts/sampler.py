@@ -19,7 +19,7 @@ from schemas.group_payload import row_bytes
 from schemas.model.stop_strings import StopMatcher
 
 _SHARED_REPLY_BYTES = 16 << 20
-"""Parsing a reply holds the interpreter, so requests are joined only while theirs stays under this."""
+"""Parsing a reply holds the GIL, so requests are joined only while their one reply stays under this size."""
 _BYTES_PER_LOGPROB = 150
 _BYTES_PER_KEPT_ID = 7
 

@@ -47,7 +47,7 @@ class _Worker:
         self._labels = PublishedLabels(service)
         self._running: dict[int, asyncio.Task[None]] = {}
         self._sampling: dict[int, Attempt] = {}
-        """Those of the running groups that have no result yet."""
+        """The attempt at each running group that has no result yet."""
 
     async def run(self) -> None:
         if self._ledger.task_order:

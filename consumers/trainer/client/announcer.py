@@ -4,7 +4,7 @@
 - A checkpoint is announced after the weights of its step, since a restart from it would never evaluate those.
   A checkpoint that has been requested does not wait for them.
 
-So only this waits for an evaluation. The ranks go on until the lag bound leaves them without data.
+So only announcements wait for an evaluation. The ranks train on until the lag bound leaves them without data.
 """
 
 import logging
@@ -35,7 +35,7 @@ class Announcer:
         self._weights: deque[_Waiting] = deque()
         self._checkpoints: deque[_Waiting] = deque()
         self._served_step: int | None = None
-        """Of the last weights that this trainer has announced."""
+        """The step of the last weights that this trainer has announced."""
         self._ends_run = False
 
     async def run(self) -> None:

@@ -10,7 +10,7 @@ from schemas.events import EngineState, Event, GroupDropped, GroupFinished, Sett
 from schemas.runtime.run_dir import RunDir
 
 _GROUPS_IN_A_ROW = 32
-"""One task may overflow by itself. So many, with no group finished between them, are the weights' fault."""
+"""One task may overflow by itself. If this many groups do, with none finished between them, the weights are at fault."""
 
 
 class Diverged(RunError):

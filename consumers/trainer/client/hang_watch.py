@@ -19,7 +19,7 @@ from schemas.compat.compiler_frames import is_compiling
 from schemas.errors import EXIT_FAILED
 
 _LOOKS = 20
-"""In one timeout. Looks are counted instead of seconds, so the time for which the whole process was stopped is left out."""
+"""The looks in one timeout. They are counted instead of seconds, which leaves out any time that the process was stopped."""
 
 
 class HangWatch:

@@ -29,7 +29,7 @@ from schemas.runtime.files import copy_durably, move_into_place, sync, writing
 from schemas.runtime.run_dir import RunDir
 
 WEIGHT_SNAPSHOTS = 2
-"""The most that a rank holds: one that is being written, and one more, so that a single slow write stops nothing."""
+"""The most snapshots that a rank holds: one that is being written, and one more, so that one slow write stops nothing."""
 
 
 class Publisher:

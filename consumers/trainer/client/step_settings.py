@@ -13,13 +13,13 @@ from schemas.runtime.run_dir import RunDir
 class StepSettings:
     def __init__(self, config: RunConfig, run_dir: RunDir, mode: RunMode, rank: int) -> None:
         self.config = config
-        """Of the step that was handed out last."""
+        """The config of the step that was handed out last."""
         self.changes: list[SettingChange] = []
-        """Those of `rollbus set` that are in `config`."""
+        """The changes of `rollbus set` that are in `config`."""
         self.last_step = mode.last_step
         """The step after which the run ends, unless a later step changes that."""
         self.planned_last_step = mode.last_step
-        """With the changes that were known at the start, also those that were still to begin."""
+        """The last step under every change that was known at the start, including those that had yet to take effect."""
         self._launched = config
         self._run_dir = run_dir
         self._mode = mode

@@ -8,10 +8,10 @@ import torch
 from schemas.compat.torch_internals import try_oldest_graph_first
 
 _MAX_GRAPHS = 64
-"""For each function. All layers share their code, and each kind of layer and of pass takes a graph.
+"""The most graphs of one function. All layers share their code, and each kind of layer and of pass takes a graph.
 
-With torch's limit of 8, a model with dense and MoE layers under expert parallelism stopped being compiled between a
-forward pass and its recomputation, which then failed.
+A model with dense and MoE layers under expert parallelism needs more than torch's default of 8. If the limit is reached
+between a forward pass and its recomputation, the recomputation runs uncompiled and fails.
 """
 
 

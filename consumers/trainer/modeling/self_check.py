@@ -26,7 +26,7 @@ log = logging.getLogger("rollbus.trainer")
 # These kinds of layer depend on the distance between tokens alone. Others, such as chunked or block-sparse attention,
 # may count from the start of the row, and would show it only on samples far longer than the proof's.
 _SHIFTABLE_LAYERS = {"full_attention", "sliding_attention", "linear_attention", "conv", "moe", "mlp"}
-# Equal, so that rows need no padding and a pass with the model's own routes repeats the free one exactly.
+# The two samples have one length, so that rows need no padding, and replaying the model's own routes changes no bit.
 _PROBE_LENGTHS = (7, 7)
 
 

@@ -8,5 +8,5 @@ from torch import Tensor
 
 
 def to_device(values: Tensor | NDArray[Any], device: torch.device) -> Tensor:
-    """CUDA stages pageable memory before this returns, so the caller may change `values` afterwards."""
+    """Start the copy. CUDA stages pageable memory before this returns, so the caller may then change `values`."""
     return torch.as_tensor(values).to(device, non_blocking=True)

@@ -10,7 +10,7 @@ from schemas.model.stored_tensors import SINGLE_FILE
 
 _LAYER = re.compile(r".*?\.\d+\.")
 _SMALLEST_SHARE = 1 / 16
-"""Of a full file. A model is not cut any finer only to give more ranks a file."""
+"""The smallest share of a full file into which a model is cut only to give more ranks a file to write."""
 
 
 @dataclass(frozen=True, eq=False)
