@@ -44,7 +44,7 @@ def run_trial(config: RunConfig, directory: Path, site: Site, timeout_s: float, 
 def _failure(lines: list[str], code: int | None, timeout_s: float, run_dir: RunDir) -> Finding:
     remedy = f"each process has a log in {run_dir.logs}"
     if code is None:
-        waits = [f"; last seen: {line}" for line in lines if "waiting for" in line]
+        waits = [f"; last seen: {line}" for line in lines if "waiting for" in line or line.startswith("starting ")]
         text = f"it did not finish within {timeout_s:g} s{waits[-1] if waits else ''}"
         return Finding("FAIL", text, f"raise --timeout if a log in {run_dir.logs} shows progress", lines[-30:])
     first = next((index for index, line in enumerate(lines) if line.startswith("error: ")), None)

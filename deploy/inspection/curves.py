@@ -19,7 +19,7 @@ TITLES = {
     "sampled_reward_mean": "Reward, with filtered groups",
     "entropy": "Entropy",
     "completion_tokens": "Sampled tokens in a rollout",
-    "hit_max_tokens": "Share of rollouts cut at sampling.max_tokens",
+    "hit_max_tokens": "Share of rollouts out of tokens",
     "grad_norm": "Gradient norm",
     "loss": "Loss",
     "lr": "Learning rate",
@@ -29,7 +29,7 @@ TITLES = {
     "mismatch_kl": "KL from the engines to the trainer",
     "route_disagreement": "Share of routers that would choose otherwise",
     "policy_lag": "Lag, in steps",
-    "truncated": "Share of samples cut at packer.max_tokens",
+    "truncated": "Share of samples cut by the packer",
 }
 """The metrics that a researcher looks at first, in that order."""
 STEP_PARTS = {

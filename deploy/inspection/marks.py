@@ -47,14 +47,16 @@ def _is_same_setting(entry: Json, other: Json) -> bool:
 def _mark_of(entry: Json) -> CurveMark:
     if entry["kind"] == "set":
         return CurveMark(entry["step"], "change", describe_entry(entry))
-    kind: Literal["fork", "change"] = "fork" if entry["kind"] == "fork" else "change"
-    return CurveMark(entry["step"] + 1, kind, "; ".join([describe_entry(entry), *entry["changes"]]))
+    step, changes = entry["step"], entry["changes"]
+    if parent := entry["parent"]:
+        return CurveMark(step + 1, "fork", "; ".join([f"forked from {parent['path']} at step {step}", *changes]))
+    return CurveMark(step + 1, "change", "; ".join([f"resumed from step {step} with changes", *changes]))
 
 
 def _restarts(history: History, warn: Warn) -> list[CurveMark]:
     """Find each step before which the trainer or the broker started again, unless that was for a fork or a rewind.
 
-    A trainer that restarts trains the steps since its checkpoint again, and a new broker has a new segment.
+    A trainer that restarts trains the steps since its checkpoint again, and announces its model again.
     """
     topics = StepTrained.topic, ModelAnnounced.topic, RunConfigured.topic, Rewound.topic
     found: list[CurveMark] = []
@@ -67,17 +69,30 @@ def _restarts(history: History, warn: Warn) -> list[CurveMark]:
             config = mark if mark.topic == RunConfigured.topic else config
             continue
         if previous and Rewound.topic not in since:
-            is_new_segment = segment_and_offset(mark.position)[0] != segment_and_offset(previous.position)[0]
             if mark.step <= previous.step:
                 found.append(
                     CurveMark(mark.step, "restart", f"restarted after step {previous.step}, from a checkpoint")
                 )
-            elif is_new_segment or ModelAnnounced.topic in since:
+            elif ModelAnnounced.topic in since or _has_another_broker(history, previous, mark):
                 found.append(CurveMark(mark.step, "restart", f"restarted after step {previous.step}"))
             if config and config_before and (changes := _differences(history, config_before, config, warn)):
                 found.append(CurveMark(mark.step, "change", "; ".join(changes)))
         previous, config_before, since = mark, config, set()
     return found
+
+
+def _has_another_broker(history: History, before: Mark, after: Mark) -> bool:
+    """A segment that a fork copied from its parent belongs to no broker, and has no epoch."""
+    first, second = (segment_and_offset(mark.position)[0] for mark in (before, after))
+    if first == second:
+        return False
+    try:
+        return history.recording.segments.header(second).epoch not in (
+            "",
+            history.recording.segments.header(first).epoch,
+        )
+    except RollbusError:  # A damaged header hides no record.
+        return False
 
 
 def _differences(history: History, before: Mark, after: Mark, warn: Warn) -> list[str]:

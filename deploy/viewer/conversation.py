@@ -11,6 +11,7 @@ from itertools import groupby
 
 from deploy.inspection.views import Json
 from producers.chat.parsing import ReplyFormat, parse_reply
+from producers.envs.api import ToolCall
 from schemas.dropped_payload import Passage
 
 _HEADERS = {
@@ -37,6 +38,8 @@ _ROLES = {
 }
 _TOOL_RESULT = re.compile(r"<(tool_response|tool_result|response)>(.*?)(?:</\1>|\Z)", re.DOTALL)
 _AROUND_A_RESULT = re.compile(r"\A\.\S+ to=assistant<\|channel\|>\w+<\|message\|>|<｜tool▁outputs?▁(?:begin|end)｜>")
+_NO_THINKING = "</think>"
+"""Some templates begin a turn with this alone, to turn reasoning off."""
 _ANY_TOOL = [{"type": "function", "function": {"name": "any"}}]
 """The tools that were offered are not recorded, and the parser reads calls only if there are some."""
 
@@ -78,7 +81,7 @@ class ConversationReader:
         """Remove and return what the prompt has written of the next reply, such as `<think>`."""
         role, body = pieces[-1]
         if role == "assistant":
-            return pieces.pop()[1]
+            return pieces.pop()[1].removeprefix(_NO_THINKING)
         if body.rstrip().endswith("<think>"):
             pieces[-1] = role, body.rstrip().removesuffix("<think>")
             return "<think>"
@@ -86,7 +89,7 @@ class ConversationReader:
 
     def _given(self, role: str, body: str) -> Iterator[Json]:
         if role == "assistant":
-            yield self._reply(body.rstrip(), sampled=False, cut=False)
+            yield self._reply(body.rstrip().removeprefix(_NO_THINKING), sampled=False, cut=False)
             return
         text = self._without_markers(_AROUND_A_RESULT.sub("", body))
         if role in ("user", "tool") and _TOOL_RESULT.match(text):
@@ -104,10 +107,7 @@ class ConversationReader:
             "text": parts.content.strip(),
             "reasoning": parts.reasoning,
             "unfinished_reasoning": parts.unfinished_reasoning,
-            "calls": [
-                {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False, indent=2)}
-                for call in parts.calls
-            ],
+            "calls": [_call_view(call) for call in parts.calls],
             "malformed_calls": parts.malformed_calls,
         }
 
@@ -124,6 +124,15 @@ class ConversationReader:
             text, end = self._without_end(text.removeprefix(start))
             if not start and not end:
                 return text
+
+
+def _call_view(call: ToolCall) -> Json:
+    """An argument that is text, such as code, is shown as it is, and any other as JSON."""
+    arguments = [
+        [name, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)]
+        for name, value in call.arguments.items()
+    ]
+    return {"name": call.name, "arguments": arguments}
 
 
 def _header_of(prompt: str) -> re.Pattern[str] | None:

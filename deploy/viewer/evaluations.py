@@ -96,14 +96,14 @@ def _score_view(score: _Score | None) -> Json | None:
 
 
 def _rank(scores: list[Json | None], order: TaskOrder) -> float:
-    """Tasks of a lower rank come first. A change is from the first of the table's evaluations to the last."""
+    """Tasks of a lower rank come first. A fall is from a task's best reward in the table, and a rise from its worst."""
     rewards: list[float] = [score["reward"] for score in scores if score and score["reward"] is not None]
     if order == "task":
         return 0
     if not scores[-1] or scores[-1]["reward"] is None:
         return float("-inf" if order == "worst" else "inf")
-    value = rewards[-1] if order in ("worst", "best") else rewards[-1] - rewards[0]
-    return value if order in ("worst", "fell") else -value
+    now = rewards[-1]
+    return {"worst": now, "best": -now, "fell": now - max(rewards), "rose": min(rewards) - now}[order]
 
 
 def _as_text(answer: object) -> str:

@@ -51,10 +51,15 @@ function drawFrame() {
   const tabs = Object.entries(VIEWS).filter(([, each]) => !each.parent);
   const isCurrent = (name) => name === (kind?.parent ?? currentView());
   const tab = ([name, each]) => el("a", { href: link(name), "aria-current": isCurrent(name) && "page" }, each.title);
-  const problems = shown.flatMap((each) => [each.problem, ...each.warnings].filter(Boolean).map((text) => `${each.name}: ${text}`));
+  const problems = shown.flatMap((each) =>
+    [each.problem, ...each.warnings].filter(Boolean).map((text) => `${each.name}: ${text}`),
+  );
   replaceIfChanged("#tabs", tabs.map(tab));
   replaceIfChanged("#runs", [runBar(all, run, kind)]);
-  replaceIfChanged("#notices", [serverProblem, ...problems].filter(Boolean).map((text) => notice(text)));
+  replaceIfChanged(
+    "#notices",
+    [serverProblem, ...problems].filter(Boolean).map((text) => notice(text)),
+  );
   document.title = [kind?.title, ...shown.map((each) => each.name), "rollbus"].filter(Boolean).join(" · ");
 }
 
@@ -74,7 +79,8 @@ async function drawView() {
   try {
     showView(kind, kind?.compares ? "" : run?.id);
     if (!kind) throw new Error("There is no such view. Choose one above.");
-    if (!shown.length) throw new Error(kind.compares ? "Choose a run above." : "The viewer was not given this run. Choose one above.");
+    if (!shown.length)
+      throw new Error(kind.compares ? "Choose a run above." : "The viewer was not given this run. Choose one above.");
     await open.view.draw({ run, runs: shown, signal: own.signal });
     fill(failure);
     open.view.element.classList.remove("failed");

@@ -42,7 +42,7 @@ export class Chart {
   }
 
   /**
-   * Each of `lines` has a label, a colour, steps, values, and `open(step)`, which gives the address that a click leads to.
+   * Each of `lines` has a colour, perhaps a label, steps, values, and `open(step)`, which gives the address that a click leads to.
    * Each of `marks` has a step, a kind, a text and a colour. `span` is the first and the last step before any zoom.
    */
   show({ lines, marks = [], span, stacked = false }) {
@@ -69,7 +69,7 @@ export class Chart {
   #draw() {
     if (!this.#content || !this.#area.clientWidth) return;
     const { lines, weight, stacked, log } = this.#content;
-    const tables = lines.map((line) => [line.steps, line.values, smoothed(line.values, weight)]);
+    const tables = lines.map((line) => [line.steps, line.values, smoothed(line.steps, line.values, weight)]);
     const [steps, ...columns] = uPlot.join(tables);
     this.#steps = steps;
     this.#values = lines.map((_, index) => columns[2 * index]);
@@ -90,13 +90,14 @@ export class Chart {
     axis.grid = { stroke: colour("line"), width: 1 };
     const labels = (_, values) => values.map((value) => (value === null ? "" : number(value)));
     const fromZero = (_, least, most) => [0, most * 1.05 || 1];
+    const padded = (_, least, most) => (least || most ? uPlot.rangeNum(least, most, 0.1, true) : [0, 1]);
     return {
       width: this.#area.clientWidth,
       height: this.height,
       padding: [12, 14, 0, 0],
       legend: { show: false },
       series: [{}, ...series],
-      scales: { x: { time: false, range }, y: stacked ? { range: fromZero } : { distr: log ? 3 : 1 } },
+      scales: { x: { time: false, range }, y: log ? { distr: 3 } : { range: stacked ? fromZero : padded } },
       axes: [
         { ...axis, size: 24, incrs: WHOLE_STEPS, values: labels },
         { ...axis, size: 58, space: 26, values: labels },
@@ -155,7 +156,7 @@ export class Chart {
       const value = index === null ? line.values.at(-1) : this.#values[place][index];
       const swatch = el("i.swatch", { style: { background: line.colour } });
       const isChosen = index !== null && place === this.#chosen && lines.length > 1;
-      return el(isChosen ? "b" : "span", {}, swatch, lines.length > 1 && `${line.label} `, number(value));
+      return el(isChosen ? "b" : "span", {}, swatch, line.label && `${line.label} `, number(value));
     });
     const here = marks.filter((mark) => mark.step === this.#steps[index]).map((mark) => mark.text);
     const step = el("span", {}, index === null ? "latest" : `step ${this.#steps[index]}`);
@@ -171,7 +172,8 @@ export class Chart {
 
   #zoomToSelection(plot) {
     const { left, width } = plot.select;
-    if (width > 0) change({ from: Math.floor(plot.posToVal(left, "x")), to: Math.ceil(plot.posToVal(left + width, "x")) });
+    if (width > 0)
+      change({ from: Math.floor(plot.posToVal(left, "x")), to: Math.ceil(plot.posToVal(left + width, "x")) });
   }
 
   #press(event) {
@@ -216,13 +218,20 @@ export class Chart {
   }
 }
 
-/** The charts of a view, by name. One that is shown again keeps its element, and with it the focus. */
+/** The charts of a view, by name. One that is shown again keeps its element. */
 export class Charts {
   #charts = new Map();
 
   get(name, title = name, height = undefined) {
     if (!this.#charts.has(name)) this.#charts.set(name, new Chart(title, name, height));
     return this.#charts.get(name);
+  }
+
+  /** Fill `parent` with what `makeChildren` returns. A chart that it moves would otherwise lose the focus. */
+  arrange(parent, makeChildren) {
+    const focused = document.activeElement;
+    fill(parent, makeChildren());
+    if (parent.contains(focused)) focused.focus({ preventScroll: true });
   }
 
   close() {
@@ -234,7 +243,7 @@ function isValue(value) {
   return value !== null && value !== undefined;
 }
 
-/** With smoothing, each line has its raw values faintly behind it. */
+/** With smoothing, each line has its raw values faintly behind it. The first line is painted last, as a parent over its fork. */
 function lineSeries(lines, raw, smooth, weight) {
   const style = (line, stroke, width, points) => ({
     stroke,
@@ -244,7 +253,7 @@ function lineSeries(lines, raw, smooth, weight) {
   });
   const behind = lines.map((line, index) => ({ data: raw[index], style: style(line, `${line.colour}44`, 1, false) }));
   const front = lines.map((line, index) => ({ data: smooth[index], style: style(line, line.colour, 1.5, true) }));
-  return weight ? [...behind, ...front] : front;
+  return [...front, ...(weight ? behind : [])].reverse();
 }
 
 /** Each band is the sum up to its line. The tallest is painted first, and the others over it. */

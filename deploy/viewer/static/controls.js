@@ -41,10 +41,14 @@ export class Controls {
   setOptions(name, options) {
     const input = this.#inputs.get(name);
     const chosen = parameters()[name] ?? "";
-    const all = options.some(([value]) => String(value) === chosen) || !chosen ? options : [...options, [chosen, chosen]];
+    const all =
+      options.some(([value]) => String(value) === chosen) || !chosen ? options : [...options, [chosen, chosen]];
     if (input.dataset.options === JSON.stringify(all)) return;
     input.dataset.options = JSON.stringify(all);
-    fill(input, all.map(([value, label]) => el("option", { value }, label)));
+    fill(
+      input,
+      all.map(([value, label]) => el("option", { value }, label)),
+    );
     input.value = chosen;
   }
 

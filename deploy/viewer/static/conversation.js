@@ -5,7 +5,13 @@ import { counted } from "./numbers.js";
 
 const FOLDED_SYSTEM_CHARACTERS = 400;
 const FOLDED_CHARACTERS = 4000;
-const ROLES = { system: "System", user: "User", assistant: "Assistant", tool: "Tool result", given: "Given to the model" };
+const ROLES = {
+  system: "System",
+  user: "User",
+  assistant: "Assistant",
+  tool: "Tool result",
+  given: "Given to the model",
+};
 
 /** `samples` has the messages of each unbroken token sequence. With `unfolded`, nothing is folded at first. */
 export function conversation(samples, unfolded) {
@@ -18,7 +24,9 @@ export function conversation(samples, unfolded) {
     const repeated = given.findLastIndex((each) => each.role === "assistant") + 1;
     const words = `The history was rewritten here. The model saw ${counted(repeated, "earlier message")} again`;
     return [
-      repeated ? fold(words, unfolded, messages.slice(0, repeated).map(show)) : el("p.mark", {}, "A new history begins here."),
+      repeated
+        ? fold(words, unfolded, messages.slice(0, repeated).map(show))
+        : el("p.mark", {}, "A new history begins here."),
       messages.slice(repeated).map(show),
     ];
   });
@@ -29,18 +37,25 @@ function message(each, unfolded) {
   const label = isKnown ? ROLES[each.role] : each.role;
   const isReply = each.role === "assistant";
   const heading = el("h4", {}, label, isReply && !each.sampled && ", given");
-  return el("section.message", { "data-role": each.role }, heading, isReply ? reply(each, unfolded) : given(each, unfolded));
+  return el(
+    "section.message",
+    { "data-role": each.role },
+    heading,
+    isReply ? reply(each, unfolded) : given(each, unfolded),
+  );
 }
 
 function given({ role, text }, unfolded) {
   const limit = role === "system" ? FOLDED_SYSTEM_CHARACTERS : FOLDED_CHARACTERS;
   if (text.length <= limit) return el("pre", {}, text);
-  return fold(`${text.slice(0, 80)}… (${counted(text.length, "character")})`, unfolded, el("pre", {}, text));
+  return fold(`${text.slice(0, 50)}… (${counted(text.length, "character")})`, unfolded, el("pre", {}, text));
 }
 
 function reply({ reasoning, unfinished_reasoning: isUnfinished, text, calls, malformed_calls: malformed }, unfolded) {
   const words = `Reasoning, ${counted(reasoning.length, "character")}${isUnfinished ? ", never finished" : ""}`;
-  const call = (each) => el("div.call", {}, el("b", {}, "Calls ", el("code", {}, each.name)), el("pre", {}, each.arguments));
+  const argument = ([name, value]) => [el("dt", {}, el("code", {}, name)), el("dd", {}, el("pre", {}, value))];
+  const call = (each) =>
+    el("div.call", {}, el("b", {}, `Calls ${each.name}`), el("dl", {}, each.arguments.map(argument)));
   return [
     (reasoning !== "" || isUnfinished) && fold(words, unfolded, el("pre.reasoning", {}, reasoning)),
     text !== "" && el("pre", {}, text),

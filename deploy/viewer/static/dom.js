@@ -48,7 +48,11 @@ export function table(caption, headings, rows) {
 /** A row of labelled figures. `pairs` has a label and a value for each. */
 export function figures(pairs) {
   const given = pairs.filter(([, value]) => isGiven(value) && value !== "");
-  return el("dl.figures", {}, given.map(([label, value]) => el("div", {}, el("dt", {}, label), el("dd", {}, value))));
+  return el(
+    "dl.figures",
+    {},
+    given.map(([label, value]) => el("div", {}, el("dt", {}, label), el("dd", {}, value))),
+  );
 }
 
 function isGiven(value) {

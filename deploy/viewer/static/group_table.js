@@ -24,7 +24,11 @@ export function groupTable(run, rows, { sortable }) {
     heading("fate", "Outcome"),
   ];
   const scale = rewardScale(rows.flatMap((row) => row.rewards));
-  return table("Groups", headings.flat(), rows.map((row) => groupRow(run, row, scale, hasText)));
+  return table(
+    "Groups",
+    headings.flat(),
+    rows.map((row) => groupRow(run, row, scale, hasText)),
+  );
 }
 
 export function searchStatus(found, first, last) {
@@ -48,7 +52,12 @@ function groupRow(run, row, scale, hasText) {
     el(
       row.matching.includes(index) ? "a.chip" : "a.chip.unmatched",
       // The group's own link leads to the same page, which spares the keyboard a stop at every rollout.
-      { href: rolloutLink(index), title: `rollout ${index}`, tabindex: -1, style: reward !== null && { background: heat(scale(reward)) } },
+      {
+        href: rolloutLink(index),
+        title: `rollout ${index}`,
+        tabindex: -1,
+        style: reward !== null && { background: heat(scale(reward)) },
+      },
       number(reward),
     );
   const more = row.rewards.length > MOST_CHIPS && ` and ${row.rewards.length - MOST_CHIPS} more`;
@@ -57,9 +66,21 @@ function groupRow(run, row, scale, hasText) {
     "tr",
     {},
     el("td", {}, el("a", { href: stepLink(run, row.step), tabindex: -1 }, row.step)),
-    el("td", {}, el("a", { href: rolloutLink(row.shown ?? row.matching[0]), "data-key": `group ${row.group}` }, row.group)),
+    el(
+      "td",
+      {},
+      el("a", { href: rolloutLink(row.shown ?? row.matching[0]), "data-key": `group ${row.group}` }, row.group),
+    ),
     el("td", {}, row.env),
-    el("td", {}, el("a", { href: link("task", { run: run.id, env: row.env, task: row.task }), "data-key": `task ${row.group}` }, row.task)),
+    el(
+      "td",
+      {},
+      el(
+        "a",
+        { href: link("task", { run: run.id, env: row.env, task: row.task }), "data-key": `task ${row.group}` },
+        row.task,
+      ),
+    ),
     hasText && [text(row.prompt), text(row.answer), text(row.reply)],
     el("td", {}, number(row.reward)),
     el("td.chips", {}, row.rewards.slice(0, MOST_CHIPS).map(chip), more),

@@ -21,13 +21,17 @@ export function sum(values) {
   return values.reduce((total, value) => total + value, 0);
 }
 
-/** An exponential moving average, corrected for its start so that the first values are not drawn towards zero. */
-export function smoothed(values, weight) {
+/**
+ * An exponential moving average, in which each step multiplies the past by `weight`, so that sparse evaluations lag no
+ * more than other metrics. It is divided by its weights' sum, so that the first values are not drawn towards zero.
+ */
+export function smoothed(steps, values, weight) {
   let average = 0;
   let mass = 0;
-  return values.map((value) => {
-    average = weight * average + (1 - weight) * value;
-    mass = weight * mass + (1 - weight);
+  return values.map((value, index) => {
+    const decay = index === 0 ? 0 : weight ** (steps[index] - steps[index - 1]);
+    average = decay * average + value;
+    mass = decay * mass + 1;
     return average / mass;
   });
 }

@@ -4,7 +4,19 @@ import { change, currentView, link, parameters } from "./address.js";
 import { el } from "./dom.js";
 import { number } from "./numbers.js";
 
-const FILTERS_FOR_ANY_RUN = ["first", "last", "env", "task", "step", "sort", "descending", "from", "to", "smooth"];
+const FILTERS_FOR_ANY_RUN = [
+  "first",
+  "last",
+  "env",
+  "task",
+  "held_out",
+  "step",
+  "sort",
+  "descending",
+  "from",
+  "to",
+  "smooth",
+];
 
 export function shownRuns(runs) {
   return runs.filter((run) => !hiddenIds().includes(run.id));
@@ -34,10 +46,19 @@ function choice(run, isChosen, kind) {
   const present = parameters();
   const filters = Object.fromEntries(FILTERS_FOR_ANY_RUN.map((name) => [name, present[name]]));
   const href = kind?.isFixed ? link(kind.parent, { run: run.id }) : link(currentView(), { ...filters, run: run.id });
-  return el("a.run", { href, title: run.path, "aria-current": isChosen && "true", "data-key": run.id }, description(run));
+  return el(
+    "a.run",
+    { href, title: run.path, "aria-current": isChosen && "true", "data-key": run.id },
+    description(run),
+  );
 }
 
 function description(run) {
-  const steps = run.trained_step > 0 && `, step ${number(run.trained_step)}${run.max_steps ? ` of ${number(run.max_steps)}` : ""}`;
-  return [el("i.swatch", { style: { background: run.colour } }), el("b", {}, run.name), el("span.faint", {}, run.state, steps)];
+  const steps =
+    run.trained_step > 0 && `, step ${number(run.trained_step)}${run.max_steps ? ` of ${number(run.max_steps)}` : ""}`;
+  return [
+    el("i.swatch", { style: { background: run.colour } }),
+    el("b", {}, run.name),
+    el("span.faint", {}, run.state, steps),
+  ];
 }

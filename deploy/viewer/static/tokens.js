@@ -23,14 +23,32 @@ export function tokenText(samples, by, expert) {
     plain: "Given text is grey.",
     logprob: ["Logprob ", [0, -1, -2, -4, DARKEST_LOGPROB].map((logprob) => key(surprise(logprob), logprob))],
     weights: ["Sampled from ", versions.map((label, index) => key(versionColour(index), label))],
-    expert: expert === null ? "Each token has the colour of the first of its experts." : `Tokens that went through expert ${expert}.`,
+    expert:
+      expert === null
+        ? "Each token has the colour of the first of its experts."
+        : `Tokens that went through expert ${expert}.`,
   }[by];
-  const block = (sample, index) => [index > 0 && el("p.mark", {}, "The history was rewritten here."), sampleText(tokensOf(sample), colourOf)];
+  const block = (sample, index) => [
+    index > 0 && el("p.mark", {}, "The history was rewritten here."),
+    sampleText(tokensOf(sample), colourOf),
+  ];
   return [el("p.legend", {}, legend), samples.map(block)];
 }
 
+/** A prompt may be long, so each text in `parent` starts a little above what the model wrote. */
+export function scrollToSampled(parent) {
+  for (const text of parent.querySelectorAll(".tokens")) {
+    text.scrollTop = (text.querySelector("span:not(.given)")?.offsetTop ?? 0) - text.clientHeight / 3;
+  }
+}
+
 function tokensOf({ ids, pieces, logprobs, spans, experts }) {
-  const tokens = ids.map((id, index) => ({ id, text: pieces[index], logprob: logprobs[index], experts: experts?.[index] }));
+  const tokens = ids.map((id, index) => ({
+    id,
+    text: pieces[index],
+    logprob: logprobs[index],
+    experts: experts?.[index],
+  }));
   for (const span of spans) {
     for (const token of tokens.slice(span.start, span.end)) token.weights = span.weights;
   }
@@ -56,7 +74,9 @@ function sampleText(tokens, colourOf) {
     const direction = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
     if (!direction || event.altKey || event.metaKey) return;
     event.preventDefault();
-    point(current === null ? tokens.findIndex((token) => token.weights) : current + direction * (event.shiftKey ? 10 : 1));
+    point(
+      current === null ? tokens.findIndex((token) => token.weights) : current + direction * (event.shiftKey ? 10 : 1),
+    );
     spans[current].scrollIntoView({ block: "nearest" });
   };
   const attributes = { tabindex: 0, role: "application", "aria-label": `Tokens. ${KEYS_HELP}`, onmouseover, onkeydown };

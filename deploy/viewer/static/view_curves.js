@@ -56,7 +56,10 @@ export function spanOf(runs) {
 
 /** `describe` gives the metrics' `names` and `titles`, and a function that will `read` each run's curves of some. */
 function chartsView(whenEmpty, describe) {
-  const controls = addChartControls(new Controls().text("find", "Find a metric", "such as kl or env/")).checkbox("log", "Log scale");
+  const controls = addChartControls(new Controls().text("find", "Find a metric", "such as kl or env/")).checkbox(
+    "log",
+    "Log scale",
+  );
   const markList = el("div.results");
   const sections = el("div.results");
   const charts = new Charts();
@@ -77,16 +80,21 @@ function chartsView(whenEmpty, describe) {
       const elements = own.filter((name) => shown.includes(name)).map((name) => chartOf(name).element);
       return elements.length > 0 && [el("h2", {}, heading), el("div.charts", {}, elements)];
     };
-    const more = el("a", { href: changed({ charts: shown.length + CHARTS_AT_FIRST }), "data-key": "more" }, "Show more");
+    const more = el(
+      "a",
+      { href: changed({ charts: shown.length + CHARTS_AT_FIRST }), "data-key": "more" },
+      "Show more",
+    );
     drawMarks(markList, marks);
-    fill(
-      sections,
+    charts.arrange(sections, () => [
       [...bySection].map(section),
       !found.length && notice(names.length ? "No metric has this in its name." : whenEmpty),
       found.length > shown.length && el("p", {}, `${counted(found.length - shown.length, "chart")} left out. `, more),
-    );
+    ]);
     for (const name of shown) {
-      const lines = runs.map((run, index) => lineOf(run, name, curves[index])).filter((line) => line.steps?.length);
+      const lines = runs
+        .map((run, index) => lineOf(run, name, curves[index], runs.length > 1))
+        .filter((line) => line.steps?.length);
       if (lines.length) chartOf(name).show({ lines, marks, span: spanOf(runs) });
     }
   }
@@ -96,7 +104,9 @@ function chartsView(whenEmpty, describe) {
 }
 
 function groupBySection(names, titles) {
-  const sections = new Map(["Main", "Dropped groups", "Environments", "Evaluations", "Time", "Others"].map((each) => [each, []]));
+  const sections = new Map(
+    ["Main", "Dropped groups", "Environments", "Evaluations", "Time", "Others"].map((each) => [each, []]),
+  );
   for (const name of names) sections.get(sectionOf(name, titles)).push(name);
   return sections;
 }
@@ -109,8 +119,13 @@ function sectionOf(name, titles) {
   return name.endsWith("_s") ? "Time" : "Others";
 }
 
-function lineOf(run, name, curves) {
-  return { label: run.name, colour: run.colour, ...curves[name], open: (step) => addressOf(run, name, step) };
+function lineOf(run, name, curves, isNamed) {
+  return {
+    label: isNamed && run.name,
+    colour: run.colour,
+    ...curves[name],
+    open: (step) => addressOf(run, name, step),
+  };
 }
 
 /** Where a click on a metric's step leads: to the groups or the tasks that its value came from. */
@@ -129,7 +144,16 @@ function drawMarks(parent, marks) {
     el("a", { href: stepLink(mark.run, mark.step) }, `${mark.run.name}, step ${mark.step}`),
     ` (${MARK_WORDS[mark.kind]}): ${mark.text}`,
   ];
-  const summary = el("summary", { "data-key": "marks" }, counted(marks.length, "mark"), ": restarts, forks and changed settings");
-  const list = el("ul.marks", {}, marks.map((mark) => el("li", {}, item(mark))));
+  const summary = el(
+    "summary",
+    { "data-key": "marks" },
+    counted(marks.length, "mark"),
+    ": restarts, forks and changed settings",
+  );
+  const list = el(
+    "ul.marks",
+    {},
+    marks.map((mark) => el("li", {}, item(mark))),
+  );
   fill(parent, marks.length > 0 && el("details", { open: isOpen }, summary, list));
 }

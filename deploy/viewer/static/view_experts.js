@@ -20,16 +20,29 @@ export function expertsView() {
     const step = numberIn(parameters().step, Math.max(run.last_step, 1));
     controls.setOptions("env", anyOf(run.envs));
     controls.sync({ step });
-    fill(heading, el("h1", {}, `Expert load in step ${number(step)}`), el("a", { href: stepLink(run, step) }, "Its groups"));
+    fill(
+      heading,
+      el("h1", {}, `Expert load in step ${number(step)}`),
+      el("a", { href: stepLink(run, step) }, "Its groups"),
+    );
     const { layers, load, tokens } = await ask("experts", { run: run.id, step, env: parameters().env }, signal);
     const readout = el("p.token-readout", { "aria-live": "polite" }, HELP);
     const key = (value) => el("span.chip", { style: { background: loadColour(value) } }, `${value}×`);
     const headings = ["Layer", `Experts 0 to ${load[0].length - 1}`, "Busiest", "Its load", `Under ${IDLE_LOAD}×`];
     fill(
       results,
-      el("p.legend", {}, `Load is an expert's share of ${counted(tokens, "token")}, divided by an even share: `, [0, 0.5, 1, 2, FULL_LOAD].map(key)),
+      el(
+        "p.legend",
+        {},
+        `Load is an expert's share of ${counted(tokens, "token")}, divided by an even share: `,
+        [0, 0.5, 1, 2, FULL_LOAD].map(key),
+      ),
       readout,
-      table("Expert load", headings, layers.map((layer, index) => layerRow(layer, load[index], readout))),
+      table(
+        "Expert load",
+        headings,
+        layers.map((layer, index) => layerRow(layer, load[index], readout)),
+      ),
     );
   }
 

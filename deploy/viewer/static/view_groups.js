@@ -60,7 +60,12 @@ export function groupsView() {
     const show = (found) => {
       offer(found.choices);
       const rows = groupTable(run, found.rows, { sortable: true });
-      fill(results, searchStatus(found, first, last ?? run.last_step), found.total > 0 && rows, pager(found.kept, PAGE_SIZE));
+      fill(
+        results,
+        searchStatus(found, first, last ?? run.last_step),
+        found.total > 0 && rows,
+        pager(found.kept, PAGE_SIZE),
+      );
     };
     // The text may have to wait for the run's tasks to load, so the first rows of a new view come without it.
     if (!results.children.length) show(await ask("groups", query, signal));
@@ -83,7 +88,11 @@ function stepsLink(label, first, last) {
 }
 
 function rangeHeading(run, first, last) {
-  const title = el("h1", {}, last === null ? `Steps from ${number(first)} on` : `Steps ${number(first)} to ${number(last)}`);
+  const title = el(
+    "h1",
+    {},
+    last === null ? `Steps from ${number(first)} on` : `Steps ${number(first)} to ${number(last)}`,
+  );
   return el("div.heading", {}, title, stepsLink("Latest step", null, null));
 }
 
@@ -96,10 +105,16 @@ async function stepHeading(run, step, signal) {
     step > run.first_step && stepsLink("Previous step", step - 1, step - 1),
     step <= run.last_step && stepsLink("Next step", step + 1, step + 1),
     stepsLink("All steps", run.first_step, null),
-    metrics && "route_disagreement" in metrics && el("a", { href: link("experts", { run: run.id, step }) }, "Expert load"),
+    metrics &&
+      "route_disagreement" in metrics &&
+      el("a", { href: link("experts", { run: run.id, step }) }, "Expert load"),
   );
   const marks = run.marks.filter((mark) => mark.step === step).map((mark) => el("p.mark", {}, mark.text));
-  const toSuperseded = el("a", { href: changed({ fate: "superseded", offset: null }) }, counted(superseded, "superseded group"));
+  const toSuperseded = el(
+    "a",
+    { href: changed({ fate: "superseded", offset: null }) },
+    counted(superseded, "superseded group"),
+  );
   return [
     title,
     step === run.last_step + 1 && notice("This step has not been filled. Only the groups dropped so far are listed."),

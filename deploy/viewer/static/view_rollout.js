@@ -3,11 +3,11 @@
 import { changed, link, numberIn, parameters, stepLink } from "./address.js";
 import { Controls } from "./controls.js";
 import { conversation } from "./conversation.js";
-import { el, figures, fill, notice, table } from "./dom.js";
+import { el, fill, notice, table } from "./dom.js";
 import { number, rewardScale } from "./numbers.js";
 import { ask } from "./server.js";
 import { heat } from "./theme.js";
-import { tokenText } from "./tokens.js";
+import { scrollToSampled, tokenText } from "./tokens.js";
 
 const WAYS_TO_SHOW = {
   "": "a conversation",
@@ -37,8 +37,14 @@ export function rolloutView() {
     const layer = show === "expert" ? numberIn(parameters().layer, layout?.moe_layers[0]) : null;
 
     const siblings = rollouts.map((each) => [each.rollout, `rollout ${each.rollout}`]);
-    controls.setOptions("show", Object.entries(WAYS_TO_SHOW).filter(([way]) => way !== "expert" || layout));
-    controls.setOptions("layer", (layout?.moe_layers ?? []).map((each) => [each, each]));
+    controls.setOptions(
+      "show",
+      Object.entries(WAYS_TO_SHOW).filter(([way]) => way !== "expert" || layout),
+    );
+    controls.setOptions(
+      "layer",
+      (layout?.moe_layers ?? []).map((each) => [each, each]),
+    );
     controls.setOptions("beside", [["", "the most different reward"], ["none", "nothing"], ...siblings]);
     ["layer", "expert"].forEach((name) => controls.setHidden(name, show !== "expert"));
     controls.setHidden("unfold", show !== "");
@@ -47,8 +53,13 @@ export function rolloutView() {
 
     const shown = rollouts.length ? [chosen, beside].filter((each) => each !== null) : [];
     const contents = await Promise.all(shown.map((rollout) => readRollout({ ...place, rollout, layer }, signal)));
-    fill(top, heading(run, attempt), taskFacts(attempt), rollouts.length > 0 && siblingTable(rollouts, chosen, beside));
-    fill(panes, shown.map((rollout, index) => pane(rollout, rollouts[rollout], contents[index])));
+    const overview = rollouts.length > 0 && siblingTable(rollouts, chosen, beside);
+    fill(top, heading(run, attempt), el("div.panes", {}, overview, el("div", {}, taskFacts(attempt))));
+    fill(
+      panes,
+      shown.map((rollout, index) => pane(rollout, rollouts[rollout], contents[index])),
+    );
+    scrollToSampled(panes);
   }
 
   return { element: el("div", {}, top, controls.element, panes), draw };
@@ -64,7 +75,8 @@ function contrasting(rollouts, chosen) {
 async function readRollout(place, signal) {
   const { show, unfold, expert } = parameters();
   try {
-    if (!show || !Object.hasOwn(WAYS_TO_SHOW, show)) return conversation((await ask("conversation", place, signal)).samples, Boolean(unfold));
+    if (!show || !Object.hasOwn(WAYS_TO_SHOW, show))
+      return conversation((await ask("conversation", place, signal)).samples, Boolean(unfold));
     return tokenText((await ask("tokens", place, signal)).samples, show, numberIn(expert));
   } catch (error) {
     signal.throwIfAborted();
@@ -72,23 +84,29 @@ async function readRollout(place, signal) {
   }
 }
 
-function heading(run, { kind, step, group, env, task }) {
+function heading(run, { kind, step, group, env, task, split, trained, dropped }) {
   const isEvaluation = kind === "eval";
+  const outcome = dropped ? `dropped as ${dropped}` : isEvaluation ? "evaluated" : trained ? "trained" : "pending";
   const stepAddress = isEvaluation ? link("evaluations", { run: run.id, step }) : stepLink(run, step);
   return el(
     "div.heading",
     {},
     el("h1", {}, isEvaluation ? `Evaluation of task ${task}` : `Group ${group}`),
+    el(dropped ? "span.dropped" : "span.faint", {}, outcome),
+    split !== null && el("span.faint", {}, `split ${split}`),
     step !== null && el("a", { href: stepAddress }, `Step ${number(step)}`),
-    el("a", { href: link("task", { run: run.id, env, task, held_out: isEvaluation }) }, `Task ${task} of ${env} over time`),
+    el(
+      "a",
+      { href: link("task", { run: run.id, env, task, held_out: isEvaluation }) },
+      `Task ${task} of ${env} over time`,
+    ),
   );
 }
 
-function taskFacts({ kind, trained, dropped, drop_detail: detail, stack, split, prompt, answer, fields, rollouts }) {
-  const outcome = dropped ? `dropped as ${dropped}` : kind === "eval" ? "evaluated" : trained ? "trained" : "pending";
-  const fold = (summary, text, open) => text && el("details", { open }, el("summary", {}, summary), el("pre", {}, text));
+function taskFacts({ drop_detail: detail, stack, prompt, answer, fields, rollouts }) {
+  const fold = (summary, text, open) =>
+    text && el("details", { open }, el("summary", {}, summary), el("pre", {}, text));
   return [
-    figures([["Outcome", outcome], ["Split", split]]),
     detail ? notice(detail) : null,
     answer !== null && el("section.expected", {}, el("h4", {}, "Expected answer"), el("pre", {}, answer)),
     fold("The task's prompt", prompt, !rollouts.length),
@@ -100,22 +118,31 @@ function taskFacts({ kind, trained, dropped, drop_detail: detail, stack, split, 
 function siblingTable(rollouts, chosen, beside) {
   const parts = [...new Set(rollouts.flatMap((each) => Object.keys(each.metrics)))];
   const scale = rewardScale(rollouts.map((each) => each.reward));
-  const chip = (reward) => reward !== null && el("span.chip", { style: { background: heat(scale(reward)) } }, number(reward));
+  const chip = (reward) =>
+    reward !== null && el("span.chip", { style: { background: heat(scale(reward)) } }, number(reward));
   const columns = [
     ["Reward", (each) => chip(each.reward)],
     ["Advantage", (each) => each.advantage !== null && number(each.advantage)],
     ["Passed", (each) => each.passed !== null && (each.passed ? "yes" : "no")],
     ...parts.map((part) => [part, (each) => number(each.metrics[part])]),
-    ["Sampled tokens", (each) => each.sampled_tokens !== null && number(each.sampled_tokens)],
+    ["Length", (each) => each.sampled_tokens !== null && number(each.sampled_tokens)],
     ["Finish", (each) => [each.finish_reason, each.masked && "masked"].filter(Boolean).join(", ")],
     ["Weights", (each) => each.weights.join(", ")],
     ["Engines", (each) => each.engines.join(", ")],
   ].filter(([, cell]) => rollouts.some(cell));
   const row = (each) => {
-    const href = changed({ rollout: each.rollout, beside: parameters().beside === String(each.rollout) ? null : parameters().beside });
+    const href = changed({
+      rollout: each.rollout,
+      beside: parameters().beside === String(each.rollout) ? null : parameters().beside,
+    });
     const name = el("a", { href, "data-key": `rollout ${each.rollout}` }, `Rollout ${each.rollout}`);
     const side = { [chosen]: "left", [beside]: "right" }[each.rollout];
-    return el("tr", { "data-side": side, "aria-current": side === "left" && "true" }, el("td", {}, name), columns.map(([, cell]) => el("td", {}, cell(each))));
+    return el(
+      "tr",
+      { "data-side": side, "aria-current": side === "left" && "true" },
+      el("td", {}, name),
+      columns.map(([, cell]) => el("td", {}, cell(each))),
+    );
   };
   return el("div.siblings", {}, table("Rollouts", ["Rollout", ...columns.map(([label]) => label)], rollouts.map(row)));
 }

@@ -41,7 +41,10 @@ export function taskView() {
       fill(curve, lines.length > 0 && chart.element);
       if (lines.length) chart.show({ lines, marks: marksOf([run]), span: spanOf([run]) });
     };
-    fill(evaluated, evaluations.length > 0 && [el("h2", {}, "Evaluations"), evaluationTable(evaluations, evaluationLink)]);
+    fill(
+      evaluated,
+      evaluations.length > 0 && [el("h2", {}, "Evaluations"), evaluationTable(evaluations, evaluationLink)],
+    );
 
     let rows = [];
     let described = null;
@@ -54,7 +57,10 @@ export function taskView() {
     };
     fill(trained);
     if (isTrained) {
-      for await (const found of search({ ...place, first: run.first_step, limit: MOST_GROUPS, previews: true }, signal)) {
+      for await (const found of search(
+        { ...place, first: run.first_step, limit: MOST_GROUPS, previews: true },
+        signal,
+      )) {
         rows = found.rows;
         const groups = rows.length > 0 && groupTable(run, rows, { sortable: false });
         fill(trained, el("h2", {}, "Training"), searchStatus(found, run.first_step, run.last_step), groups);
@@ -67,12 +73,19 @@ export function taskView() {
     if (!described) fill(facts, notice("The run has neither sampled nor evaluated this task."));
   }
 
-  return { element: el("div", {}, heading, controls.element, facts, curve, evaluated, trained), draw, close: () => charts.close() };
+  return {
+    element: el("div", {}, heading, controls.element, facts, curve, evaluated, trained),
+    draw,
+    close: () => charts.close(),
+  };
 }
 
 /** A step may have had the task more than once. */
 function meansByStep(attempts) {
-  const byStep = Map.groupBy(attempts.filter((each) => each.reward !== null), (each) => each.step);
+  const byStep = Map.groupBy(
+    attempts.filter((each) => each.reward !== null),
+    (each) => each.step,
+  );
   const mean = (own) => own.reduce((total, each) => total + each.reward, 0) / own.length;
   return { steps: [...byStep.keys()], values: [...byStep.values()].map(mean) };
 }

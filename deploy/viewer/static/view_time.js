@@ -3,7 +3,7 @@
 import { numberIn, parameters, stepLink } from "./address.js";
 import { addChartControls, CHART_HELP, Charts } from "./chart.js";
 import { Controls } from "./controls.js";
-import { el, fill, table } from "./dom.js";
+import { el, table } from "./dom.js";
 import { duration, sum } from "./numbers.js";
 import { ask } from "./server.js";
 import { seriesColour } from "./theme.js";
@@ -28,31 +28,42 @@ export function timeView() {
     if (!names.includes("step_s")) throw new Error(`${run.name} has trained no step yet.`);
     // A run of an old format has only the whole time.
     const parts = names.includes("train_s") ? allParts : { step_s: "the whole step" };
-    const [own, others] = [parts, BESIDE_TRAINING].map((each) => Object.keys(each).filter((name) => names.includes(name)));
+    const [own, others] = [parts, BESIDE_TRAINING].map((each) =>
+      Object.keys(each).filter((name) => names.includes(name)),
+    );
     const curves = await readCurves(run, [...own, ...others], signal);
     const line = (name, label, colour) => ({ label, colour, ...curves[name], open: (step) => stepLink(run, step) });
     const lines = own.map((name, index) => line(name, parts[name], seriesColour(index)));
     const stack = charts.get("step_s", "Seconds of each step, by what the trainer was doing", 260);
     const otherChart = (name) => charts.get(name, BESIDE_TRAINING[name]);
-    fill(
-      results,
+    charts.arrange(results, () => [
       stack.element,
       totals(lines),
       el("h2", {}, "Beside the trainer, in seconds"),
-      el("div.charts", {}, others.map((name) => otherChart(name).element)),
-    );
+      el(
+        "div.charts",
+        {},
+        others.map((name) => otherChart(name).element),
+      ),
+    ]);
     const frame = { marks: marksOf([run]), span: [0, spanOf([run])[1] + 1] };
     stack.show({ ...frame, lines, stacked: true });
-    others.forEach((name) => otherChart(name).show({ ...frame, lines: [line(name, run.name, run.colour)] }));
+    others.forEach((name) => otherChart(name).show({ ...frame, lines: [line(name, null, run.colour)] }));
   }
 
-  return { element: el("div", {}, controls.element, el("p.faint", {}, CHART_HELP), results), draw, close: () => charts.close() };
+  return {
+    element: el("div", {}, controls.element, el("p.faint", {}, CHART_HELP), results),
+    draw,
+    close: () => charts.close(),
+  };
 }
 
 /** Each part's time over the steps in view. */
 function totals(lines) {
   const [from, to] = [numberIn(parameters().from, 0), numberIn(parameters().to, Infinity)];
-  const inView = lines.map(({ steps, values }) => values.filter((_, index) => steps[index] >= from && steps[index] <= to));
+  const inView = lines.map(({ steps, values }) =>
+    values.filter((_, index) => steps[index] >= from && steps[index] <= to),
+  );
   const whole = sum(inView.flat());
   const row = (line, index) => {
     const seconds = sum(inView[index]);
@@ -62,7 +73,11 @@ function totals(lines) {
       duration(seconds / inView[index].length || 0),
       `${((100 * seconds) / whole || 0).toFixed(1)}%`,
     ];
-    return el("tr", {}, cells.map((cell) => el("td", {}, cell)));
+    return el(
+      "tr",
+      {},
+      cells.map((cell) => el("td", {}, cell)),
+    );
   };
   return table("Time by part", ["In the steps shown", "Total", "Mean of a step", "Share"], lines.map(row));
 }

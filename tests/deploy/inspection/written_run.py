@@ -82,6 +82,9 @@ class WrittenRun:
             self.ledger.apply(self.ledger.sequence + 1, event.subject, event)
             self._writer.append([Record(1.8e9 + self.ledger.sequence, event, self.ledger.sequence)])
 
+    def sync(self):
+        self._writer.sync()
+
     def finish(self, task, replies, *, engine=None, **fields):
         """Open and finish a group. `replies` has each rollout's reward, and its reply or its list of samples."""
         weights = self.ledger.totals.step
