@@ -108,7 +108,7 @@ def read_reply(data: bytes, request: Request, layout: MoeLayout | None) -> list[
     """Check a successful reply to `request`, and return its choices. Raises `BadReply` or `RoutingError`."""
     try:
         reply = _replies.decode(data)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise BadReply(f"the engine's reply is not vLLM's: {error}") from None
     if len(reply.choices) != request.n:
         raise BadReply(f"asked the engine for {request.n} choices and got {len(reply.choices)}")
@@ -119,7 +119,7 @@ def error_message(body: bytes) -> str:
     """Return the message of an error in vLLM's form, or else the start of `body`."""
     try:
         return str(msgspec.json.decode(body)["error"]["message"])[:500]
-    except (msgspec.DecodeError, KeyError, TypeError):
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, KeyError, TypeError):
         return body[:500].decode(errors="replace")
 
 

@@ -123,7 +123,7 @@ def authorization(credential: str | None) -> dict[str, str]:
 def _read_logprobs(data: bytes, tokens: list[int]) -> NDArray[np.float32]:
     try:
         tables = _replies.decode(data).prompt_logprobs or []
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise BadReply(f"the teacher's reply is not vLLM's: {error}") from None
     if len(tables) != len(tokens):
         raise BadReply(f"the teacher gave {len(tables)} prompt_logprobs for {len(tokens)} tokens")

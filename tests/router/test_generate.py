@@ -22,6 +22,7 @@ from tests.waiting import eventually
 
 REQUEST = Request([3, 4, 5], max_tokens=3, temperature=0.7)
 SHORT = {"tokens": [1]}
+TOO_DEEP = '{"unknown":' + "[" * 100_000
 
 
 @pytest.fixture
@@ -75,6 +76,12 @@ async def test_an_engine_that_computes_nan_is_not_waited_for(engine, client, sta
         await client.generate(REQUEST, Session("bad weights"))
 
 
+async def test_an_error_whose_body_nests_too_deeply_is_waited_out_like_any_other(engine, client):
+    engine.script = [lambda _: web.Response(text=TOO_DEEP, status=503)]
+
+    assert await client.generate(REQUEST, Session("s"))
+
+
 async def test_a_server_that_is_not_there_yet_is_waited_for():
     session = Session("s")
     with PortClaims() as ports:
@@ -98,6 +105,7 @@ async def test_a_refusal_is_not_tried_again_and_keeps_the_engines_words(engine, 
     ("reply", "message"),
     [
         (lambda _: web.Response(text="<html>"), "not vLLM's"),
+        (lambda _: web.Response(text=TOO_DEEP), "not vLLM's"),
         (lambda _: web.json_response({"choices": []}), "1 choices and got 0"),
         ({"tokens": []}, "0 tokens"),
         ({"finish": None}, "finish_reason None"),

@@ -8,6 +8,7 @@ from aiohttp import web
 
 from producers.rollouts.deadlines import Deadlines
 from producers.rollouts.teacher import Teacher
+from router.generate_wire import BadReply
 from router.teacher import TeacherClient
 from schemas.errors import EngineError
 from tests.producers.rollouts.scripted_engine import serving
@@ -66,6 +67,13 @@ async def test_each_sampled_token_of_each_turn_gets_its_own_logprob_and_no_other
         assert sample.columns["teacher_logprobs"].tolist() == expected
     assert sorted(each["token_ids"] for each in server.requests) == sorted(sample.tokens for sample in samples)
     assert {each["sampling_params"]["temperature"] for each in server.requests} == {1}
+
+
+async def test_a_reply_that_nests_too_deeply_is_a_bad_reply(teach, server):
+    server.default = lambda _: web.Response(text='{"unknown":' + "[" * 100_000)
+
+    with pytest.raises(BadReply, match="not vLLM's"):
+        await (await teach()).client.logprobs([1, 2])
 
 
 async def test_equal_samples_are_scored_once(play, teach, server):
