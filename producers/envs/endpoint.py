@@ -59,8 +59,9 @@ class ChatEndpoint:
         """
         secret = secrets.token_urlsafe(16)
         self._rollouts[secret] = _Rollout(chat)
+        host = f"[{self._host}]" if ":" in self._host else self._host
         try:
-            yield f"http://{self._host}:{self._runner.addresses[0][1]}/{secret}/v1"
+            yield f"http://{host}:{self._runner.addresses[0][1]}/{secret}/v1"
         finally:
             for request in self._rollouts.pop(secret).requests:
                 request.cancel()

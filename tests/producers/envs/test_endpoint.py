@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+import socket
 
 import aiohttp
 import openai
@@ -243,3 +244,15 @@ async def test_smolagents_runs_as_shipped(endpoint, as_granite, engine, granite_
     assert [granite_tokenizer.decode(tokens).removesuffix("<|end_of_text|>") for tokens in trained] == replies
     assert "56088" in granite_tokenizer.decode(engine.requests[1]["token_ids"])
     assert all("Observation:" in request["sampling_params"]["stop"] for request in engine.requests)
+
+
+async def test_the_url_of_an_ipv6_host_reaches_the_endpoint():
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("this machine has no IPv6 loopback")
+
+    async with ChatEndpoint("::1") as endpoint:
+        with endpoint.serving(None) as url:
+            async with aiohttp.request("GET", f"{url}/models") as response:
+                assert response.status == 200
