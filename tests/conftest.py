@@ -1,6 +1,7 @@
 import os
 import shutil
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 import pytest
 
@@ -19,6 +20,9 @@ from tests.deploy.launching import Launch
 
 # Before torch is imported, here or in a child.
 os.environ["OMP_NUM_THREADS"] = "1"
+
+STARTUP_CODE = str(Path(__file__).with_name("startup"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), STARTUP_CODE]))
 
 
 def pytest_configure(config):

@@ -126,6 +126,7 @@ def test_a_run_and_its_resume_outlive_bad_tasks_in_training_and_in_evaluation(la
         f"env.reverse={poisoned(10, 7, 'exits')}",
         f"eval.env.held={poisoned(3, 1, 'segfaults')}",
         *("packer.groups_per_step=8", "rollouts.worker_timeout_s=1", "supervisor.max_restarts=1"),
+        "inference.deployment.engines_per_node=1",
     ]
     run = launch(*settings, "max_steps=3")
     assert run.wait() == 0, run.output
