@@ -18,8 +18,9 @@ import numpy as np
 from bus.committed_steps import EncodedStep
 from bus.ledger import Ledger
 from consumers.packer.building import StepBuilder
-from consumers.packer.decisions import decide
+from consumers.packer.decisions import decide_step
 from consumers.packer.updates import UpdateSplitter
+from consumers.packer.waiting import WaitingGroups
 from schemas.config.packer import PackerConfig
 from schemas.config.run import MAX_ROLLOUTS_PER_STEP
 from schemas.events import (
@@ -70,9 +71,12 @@ def _commit(config: PackerConfig, batching: Batching, group_size: int, samples: 
     apply(GroupsOpened(worker="made-up", groups=numbers))
     for number in numbers:
         apply(_group(number, group_size, samples))
-    verdicts = {number: AcceptedGroup(number, [0.5] * group_size) for number in numbers}
+    verdicts = [AcceptedGroup(number, [0.5] * group_size) for number in numbers]
     began = time.process_time()
-    manifest = decide(ledger, verdicts, config, max_steps=1, data_ranks=_RANKS, splitter=_SPLITTER)
+    waiting = WaitingGroups(ledger, config.lag_limit)
+    for verdict in verdicts:
+        waiting.add_verdict(verdict)
+    manifest = decide_step(ledger, waiting, config, data_ranks=_RANKS, splitter=_SPLITTER)
     assert isinstance(manifest, StepCommitted)
     apply(manifest)
     return ledger.steps.encoded[1], time.process_time() - began

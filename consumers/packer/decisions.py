@@ -1,7 +1,7 @@
 """What a packer should commit next, as a pure function of the ledger."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 
@@ -10,13 +10,12 @@ from consumers.packer.checks import NO_SIGNAL
 from consumers.packer.rank_plan import plan_for_manifest
 from consumers.packer.skipping import batching_for
 from consumers.packer.stragglers import must_wait_for
-from consumers.packer.updates import ONE_UPDATE, UpdateSplitter
+from consumers.packer.updates import UpdateSplitter
 from consumers.packer.waiting import WaitingGroups
 from schemas.config.packer import PackerConfig
 from schemas.events import (
     PLAIN_BATCHING,
     AcceptedGroup,
-    Decision,
     Drop,
     DropsCommitted,
     GroupDropped,
@@ -29,7 +28,7 @@ from schemas.events import (
 # These limits make every decision fit in one event. At worst a manifest has 410 KB of groups and advantages, 100 KB
 # of updates, 270 KB of plan, 100 KB of drops and 30 KB of totals.
 _DROPS_IN_A_MANIFEST = 128
-"""Any more go ahead of it in a decision of their own."""
+"""If more drops than this are waiting, they are committed before the manifest, in a decision of their own."""
 _DROPS_IN_A_DECISION = 512
 _REASON_BYTES = 256
 _DETAIL_BYTES = 500
@@ -43,26 +42,6 @@ class Stragglers:
     """The next step could be filled, and waits for these groups instead."""
 
     groups: list[int]
-
-
-def decide(
-    ledger: Ledger,
-    verdicts: Mapping[int, AcceptedGroup | Drop],
-    config: PackerConfig,
-    *,
-    max_steps: int,
-    data_ranks: int,
-    splitter: UpdateSplitter = ONE_UPDATE,
-) -> Decision | Stragglers | None:
-    """Choose the next step, or drops to commit, or to wait. `verdicts` has the result of each finished group's checks.
-
-    This sorts every waiting group afresh. A running packer keeps its `WaitingGroups`, and calls the two halves itself.
-    """
-    if ledger.totals.step >= max_steps or ledger.ends_run:
-        return None
-    waiting = WaitingGroups(ledger, config.lag_limit, verdicts)
-    step = decide_step(ledger, waiting, config, data_ranks=data_ranks, splitter=splitter)
-    return step if isinstance(step, StepCommitted) else decide_drops(ledger, waiting, config) or step
 
 
 def decide_step(

@@ -1,8 +1,5 @@
 """The finished groups that no decision lists yet, sorted by what the next step can do with them."""
 
-from collections.abc import Mapping
-from types import MappingProxyType
-
 from bus.ledger import Ledger
 from schemas.events import AcceptedGroup, Drop, DropsCommitted, Event, GroupFinished, StepCommitted
 
@@ -16,16 +13,16 @@ class WaitingGroups:
     A result or a drop touches only its own group. A step sorts all of them again, since it makes them a step older.
     """
 
-    def __init__(self, ledger: Ledger, lag_limit: int, verdicts: Mapping[int, Verdict] = MappingProxyType({})) -> None:
+    def __init__(self, ledger: Ledger, lag_limit: int) -> None:
         self._ledger = ledger
         self._lag_limit = lag_limit
         self.verdicts: dict[int, Verdict] = {}
-        """Of the checked groups. One that passed and has since grown stale still has its `AcceptedGroup` here."""
+        """The verdict on each checked group. One that passed and has since grown stale still has its `AcceptedGroup` here."""
         self.unchecked: dict[int, GroupFinished] = {}
         self.fresh: dict[int, AcceptedGroup] = {}
         """Those that the next step may train on."""
         self.rejected: dict[int, Drop] = {}
-        self._sort_all(verdicts)
+        self._sort_all()
 
     def add_verdict(self, verdict: Verdict) -> None:
         """Take a group out of `unchecked`, unless another packer has decided on it meanwhile."""
@@ -51,11 +48,12 @@ class WaitingGroups:
                         groups.pop(drop.group, None)
                 # A packer that fell behind a checkpoint finds groups settled by decisions that were trimmed away.
                 if len(self.verdicts) + len(self.unchecked) != len(self._ledger.finished):
-                    self._sort_all(self.verdicts)
+                    self._sort_all()
             case StepCommitted():
-                self._sort_all(self.verdicts)
+                self._sort_all()
 
-    def _sort_all(self, verdicts: Mapping[int, Verdict]) -> None:
+    def _sort_all(self) -> None:
+        verdicts = self.verdicts
         self.unchecked = dict(self._ledger.finished)
         self.verdicts, self.fresh, self.rejected = {}, {}, {}
         for verdict in verdicts.values():

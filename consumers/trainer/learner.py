@@ -48,7 +48,7 @@ class _Prepared:
         return self.reference_logprobs is not None or TEACHER_LOGPROBS.name in self.batch.columns
 
     def scored_tokens(self, scores: TokenScores) -> ScoredTokens:
-        """The sampled tokens are picked out on the host, which then need not wait for the device."""
+        """Gather the loss's input. The sampled tokens are picked out on the host, so nothing waits for the device."""
         batch, device = self.batch, scores.logprobs.device
         columns = batch.sampled_columns()
         columns.update({name: to_device(rows, device) for name, rows in columns.items()})
@@ -148,13 +148,6 @@ class Learner:
             log.warning("step %d: a gradient's norm is %s, so its update left the weights alone", step.number, norm)
         means = metrics.reduce(step.loss_tokens, has_experts=self._has_experts)
         return {**means, "grad_norm": sum(norms) / len(norms), "lr": lr, "update_skipped": len(skipped)}
-
-    def accumulate_gradient(self, step: Step) -> dict[str, float]:
-        """Leave the gradient of `step`, taken as one update, with the optimiser, and return the step's means."""
-        metrics = StepMetrics(self._dims, self._config.loss)
-        (update,) = self._prepare([step], metrics)
-        self._accumulate(update, metrics)
-        return metrics.reduce(step.loss_tokens, has_experts=self._has_experts)
 
     def _prepare(self, updates: list[Step], metrics: StepMetrics) -> list[list[_Prepared]]:
         """Run the passes that need other weights than an update will find: the reference's, and the step's first."""

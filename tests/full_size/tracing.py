@@ -29,7 +29,7 @@ from consumers.trainer.parallel import ParallelDims, local_shard
 from deploy.estimate.model_config import find_settings
 from deploy.estimate.rows import PADDED_FAMILIES
 from schemas.model.moe_blocks import moe_layout
-from tests.consumers.trainer.training import learner_for, model_for
+from tests.consumers.trainer.training import accumulate_gradient, learner_for, model_for
 from tests.full_size.meter import MemoryMeter
 
 _SDPA = torch.nn.functional.scaled_dot_product_attention
@@ -58,7 +58,10 @@ class FakeTrainer:
         meter.flops, meter.peak_bytes = Counter(), meter.current_bytes
         step = Step(number=1, loss_tokens=1, rollouts=1, micro_batches=micro_batches)
         with meter.counting():
-            (self.learner.train_on if update else self.learner.accumulate_gradient)(step)
+            if update:
+                self.learner.train_on(step)
+            else:
+                accumulate_gradient(self.learner, step)
         return Trace(self._at_rest_bytes, meter.peak_bytes - self._host_bytes, meter.flops, self._host_bytes)
 
 

@@ -32,11 +32,6 @@ class SegmentLayout:
     kernel: type[Kernel]
     context: Axis
 
-    @property
-    def value(self) -> str:
-        """Its name, like that of a `Packing`."""
-        return "segments"
-
     @contextmanager
     def forward(
         self, model: Any, tree: PrefixTree, tokens: Tensor, routes: Tensor | None, *, replay: bool

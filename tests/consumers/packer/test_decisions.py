@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 from bus.ledger import Ledger
-from consumers.packer.decisions import Stragglers, decide
+from consumers.packer.decisions import Stragglers
 from consumers.packer.drop_watch import DropWatch
 from consumers.packer.updates import UpdateSplitter
 from schemas.config.loading import load_config
 from schemas.config.run import demo_config_path
 from schemas.errors import RunError
 from schemas.events import MAX_EVENT_BYTES, AcceptedGroup, Drop, GroupsOpened, StepCommitted, decode_event, encode_event
+from tests.consumers.packer.deciding import decide
 from tests.groups import dropped_group, fake_group
 
 

@@ -13,7 +13,7 @@ from consumers.packer import rank_plan
 from consumers.packer.advantages import mean
 from consumers.packer.building import StepBuilder
 from consumers.packer.checks import score
-from consumers.packer.decisions import MAX_COUNTED_REASONS, decide, decide_drops, decide_step
+from consumers.packer.decisions import MAX_COUNTED_REASONS, decide_drops, decide_step
 from consumers.packer.drop_watch import DropWatch
 from consumers.packer.env_metrics import env_metrics
 from consumers.packer.updates import ONE_UPDATE, UpdateSplitter
@@ -25,6 +25,7 @@ from schemas.config.run import MAX_ROLLOUTS_PER_STEP
 from schemas.group_payload import decode_columns, encode_group
 from schemas.payload import Extent
 from tests.bus.histories import random_history
+from tests.consumers.packer.deciding import decide, sorted_afresh
 from tests.groups import LAYOUT, dropped_group, fake_group, group_with_prompt, model
 
 FIRST = 1 << 31
@@ -183,5 +184,5 @@ def test_groups_sorted_as_they_come_equal_groups_sorted_afresh(seed):
             verdicts[number] = rng.choice([e.AcceptedGroup(number, []), e.Drop(number, "malformed", "")])
             waiting.add_verdict(verdicts[number])
 
-        afresh = WaitingGroups(ledger, 4, verdicts)
+        afresh = sorted_afresh(ledger, 4, verdicts)
         assert (waiting.unchecked, waiting.fresh, waiting.rejected) == (afresh.unchecked, afresh.fresh, afresh.rejected)

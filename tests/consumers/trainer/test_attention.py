@@ -28,7 +28,7 @@ from tests.consumers.trainer.same_gradient import (
     relative_error,
     scored_gradient,
 )
-from tests.consumers.trainer.training import ONE_RANK, learner_for, run_config, sample, step_of
+from tests.consumers.trainer.training import ONE_RANK, accumulate_gradient, learner_for, run_config, sample, step_of
 from tests.tiny_models import gradients, tiny_model
 
 CPU = torch.device("cpu")
@@ -141,7 +141,7 @@ def test_samples_of_nearly_one_length_get_a_row_each_only_within_the_micro_batch
     learner = learner_for(model, config)
     model.model.layers[0].register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape[:-1]))
 
-    learner.accumulate_gradient(step_of([sample(10, 0), sample(9, 1)], routes=False))
+    accumulate_gradient(learner, step_of([sample(10, 0), sample(9, 1)], routes=False))
 
     assert learner.batching.layout == "packed"
     assert shapes == [shape]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from consumers.trainer.modeling.compiling import compile_layer
-from tests.consumers.trainer.training import learner_for, model_for, run_config, sample, step_of
+from tests.consumers.trainer.training import accumulate_gradient, learner_for, model_for, run_config, sample, step_of
 
 
 @pytest.fixture
@@ -51,6 +51,6 @@ def test_a_compiled_model_keeps_to_one_layout(compiled, rows):
     model.register_forward_pre_hook(lambda _, args, inputs: shapes.append(inputs["input_ids"].shape), with_kwargs=True)
 
     with torch.compiler.set_stance("force_eager"):
-        learner.accumulate_gradient(step_of([sample(6, 0), sample(6, 1)]))
+        accumulate_gradient(learner, step_of([sample(6, 0), sample(6, 1)]))
 
     assert shapes == [(rows, 12 // rows)]

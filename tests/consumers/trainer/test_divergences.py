@@ -19,6 +19,7 @@ from tests.consumers.trainer.training import (
     PROMPT,
     TEACHER,
     VOCAB,
+    accumulate_gradient,
     assert_identical,
     learner_for,
     model_for,
@@ -126,7 +127,7 @@ def test_the_reference_is_the_random_first_model_with_its_own_routes_also_after_
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     slopes = dict(zip(trained, torch.autograd.grad(0.7 * expected, list(trained.values())), strict=True))
 
-    metrics = learner.accumulate_gradient(step_of(samples[:2], samples[2:]))
+    metrics = accumulate_gradient(learner, step_of(samples[:2], samples[2:]))
 
     assert metrics["ref_kl"] == pytest.approx(expected.item(), rel=1e-2)
     assert metrics["ref_kl"] > 1e-6

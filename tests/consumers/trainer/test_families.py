@@ -78,8 +78,12 @@ def rewrite_table():
     DOC.write_text(TABLE.sub(table(), DOC.read_text()))
 
 
+def layout_name(layout):
+    return "segments" if isinstance(layout, SegmentLayout) else layout.value
+
+
 def table():
-    rows = [f"| `{family}` | {proven(family)[1].value} |" for family in FAMILIES]
+    rows = [f"| `{family}` | {layout_name(proven(family)[1])} |" for family in FAMILIES]
     return "\n".join(["| Model type | Layout of a micro-batch |", "|---|---|", *rows, ""])
 
 

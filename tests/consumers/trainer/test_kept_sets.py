@@ -10,7 +10,16 @@ from consumers.trainer.modeling.logprobs import score_in_chunks
 from rollbus.trainer import sampled_logprobs
 from schemas.config.rollouts import SamplingConfig
 from schemas.errors import RunError
-from tests.consumers.trainer.training import VOCAB, learner_for, model_for, padding, run_config, sample, step_of
+from tests.consumers.trainer.training import (
+    VOCAB,
+    accumulate_gradient,
+    learner_for,
+    model_for,
+    padding,
+    run_config,
+    sample,
+    step_of,
+)
 
 TRUNCATED = SamplingConfig(temperature=0.7, top_p=0.5)
 
@@ -81,4 +90,4 @@ def test_a_filler_needs_no_sets():
     config, step = run_config(), step_of([padding(2)])
     step = replace(step, micro_batches=[with_sets(step.micro_batches[0], [])])
 
-    assert learner_for(model_for(config), config).accumulate_gradient(step)["loss"] == 0
+    assert accumulate_gradient(learner_for(model_for(config), config), step)["loss"] == 0

@@ -10,6 +10,7 @@ from schemas.model.moe_blocks import capture_routes
 from tests.consumers.trainer.training import (
     EXPERTS,
     PROMPT,
+    accumulate_gradient,
     assert_identical,
     learner_for,
     model_for,
@@ -30,7 +31,7 @@ def gradients_of(model):
 
 def accumulate(step, config):
     model = model_for(config)
-    return learner_for(model, config).accumulate_gradient(step), gradients_of(model)
+    return accumulate_gradient(learner_for(model, config), step), gradients_of(model)
 
 
 def assert_same_gradients(actual, expected):
@@ -95,7 +96,7 @@ def test_samples_of_nearly_one_length_get_a_row_each_and_the_same_gradient():
     learner, shapes = learner_for(model, config), []
     model.get_input_embeddings().register_forward_pre_hook(lambda module, args: shapes.append(args[0].shape))
 
-    metrics = learner.accumulate_gradient(step_of(samples))
+    metrics = accumulate_gradient(learner, step_of(samples))
 
     assert shapes == [(3, 7)]
     assert_same_gradients(gradients_of(model), expected)
@@ -112,8 +113,8 @@ def test_other_routes_change_the_policy_only_under_replay_and_are_counted_either
     other["routes"][2:5, -1] = (other["routes"][2:5, -1] + 1) % EXPERTS
     learner = learner_for(model, config)
 
-    agreeing = learner.accumulate_gradient(step_of([own, padding(5)]))
-    differing = learner.accumulate_gradient(step_of([other, padding(5)]))
+    agreeing = accumulate_gradient(learner, step_of([own, padding(5)]))
+    differing = accumulate_gradient(learner, step_of([other, padding(5)]))
 
     assert agreeing["mismatch_kl"] < 1e-9
     assert agreeing["route_disagreement"] == 0

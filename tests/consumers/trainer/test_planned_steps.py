@@ -11,7 +11,16 @@ from schemas.routed_experts import MoeLayout
 from schemas.runtime.tasks import background
 from tests import groups as fake
 from tests.consumers.trainer.test_learner import assert_same_gradients, gradients_of
-from tests.consumers.trainer.training import EXPERTS, TOP_K, VOCAB, assert_identical, learner_for, model_for, run_config
+from tests.consumers.trainer.training import (
+    EXPERTS,
+    TOP_K,
+    VOCAB,
+    accumulate_gradient,
+    assert_identical,
+    learner_for,
+    model_for,
+    run_config,
+)
 from tests.waiting import eventually
 
 LAYOUT = MoeLayout(num_layers=3, moe_layers=(1, 2), num_experts=EXPERTS, top_k=TOP_K)
@@ -66,7 +75,7 @@ async def test_sharing_and_skipping_change_neither_the_gradient_nor_the_loss(ste
     for loss in losses:
         (model, plain_model), (learner, plain) = pair_for(loss=loss, activation_checkpointing=True)
 
-        metrics, expected = learner.accumulate_gradient(step), plain.accumulate_gradient(plain_step)
+        metrics, expected = accumulate_gradient(learner, step), accumulate_gradient(plain, plain_step)
 
         assert all(gradient.any() for gradient in gradients_of(plain_model).values())
         assert_same_gradients(gradients_of(model), gradients_of(plain_model))

@@ -1,7 +1,9 @@
 """Small models on disk, and steps for them, for the trainer's tests."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -47,6 +49,13 @@ def learner_for(model, config, dims=ONE_RANK):
         max_reply_tokens=config.sampling.max_tokens,
         max_tokens=config.packer.max_tokens,
     )
+
+
+def accumulate_gradient(learner, step):
+    """Train on `step` as one update, but leave the gradient with the optimiser. Returns the step's means."""
+    with patch.object(learner.optimizer, "step", return_value=0.0):
+        metrics = learner.train_on(replace(step, update_sizes=()))
+    return {name: value for name, value in metrics.items() if name not in ("grad_norm", "lr", "update_skipped")}
 
 
 def write_model(directory, family, **settings):

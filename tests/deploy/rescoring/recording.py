@@ -16,7 +16,6 @@ from bus.recording.writer import RecordingWriter
 from bus.streams import create_streams
 from consumers.packer.advantages import load_advantage
 from consumers.packer.checks import check_shape, score
-from consumers.packer.decisions import decide
 from deploy.startup.rewinding import configured_event
 from producers.envs.mixture import load_mixture
 from producers.rollouts.attempt import Attempt
@@ -29,6 +28,7 @@ from schemas import events
 from schemas.config.loading import dump_config, load_config
 from schemas.runtime.bad_tasks import BadTasks
 from schemas.runtime.run_dir import RunDir
+from tests.consumers.packer.deciding import decide
 from tests.deploy.launching import rollbus
 from tests.producers.rollouts.scripted_engine import EOS, at_once, serving
 
