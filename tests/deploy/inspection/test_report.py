@@ -19,7 +19,7 @@ CHARTED = {
     "Reward": "env/sums/reward_mean",
     "Entropy": "entropy",
     "Sampled tokens in a rollout": "completion_tokens",
-    "Share of rollouts cut at sampling.max_tokens": "hit_max_tokens",
+    "Share of rollouts out of tokens": "hit_max_tokens",
     "Gradient norm": "grad_norm",
     "Loss": "loss",
     "Learning rate": "lr",
@@ -29,7 +29,7 @@ CHARTED = {
     "KL from the engines to the trainer": "mismatch_kl",
     "Share of routers that would choose otherwise": "route_disagreement",
     "Lag, in steps": "policy_lag",
-    "Share of samples cut at packer.max_tokens": "truncated",
+    "Share of samples cut by the packer": "truncated",
     "Seconds of a step": "step_s",
     "Reward part acc, in sums": "env/sums/acc",
 }

@@ -127,11 +127,11 @@ class WrittenRun:
         drops = [e.Drop(result.group, reason, detail)]
         self.add(e.DropsCommitted(drops=drops, totals=totals_after(self.ledger, [], drops)))
 
-    def commit(self, *, but=(), **fields):
+    def commit(self, **fields):
         """Train a step on the finished groups. A rollout's advantage is its reward less a half."""
         ledger = self.ledger
         drops = [e.Drop(group, event.reason, event.detail) for group, event in ledger.failed.items()]
-        groups = [self._results[group] for group in sorted(ledger.finished) if group not in but]
+        groups = [self._results[group] for group in sorted(ledger.finished)]
         taken = [e.AcceptedGroup(each.group, [rollout.reward - 0.5 for rollout in each.rollouts]) for each in groups]
         plan, totals = e.RankPlan(max_tokens=8, ranks=[]), totals_after(ledger, taken, drops)
         self.add(e.StepCommitted(taken=taken, drops=drops, plan=plan, totals=totals, **fields))
