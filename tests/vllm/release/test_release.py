@@ -7,10 +7,10 @@ import os
 import subprocess
 
 import pytest
-from router.generate_wire import Request, request_body
 
 from producers.vllm.arguments import OWN_ARGUMENTS, users_arguments
 from producers.vllm.command import Rank, vllm_arguments
+from router.generate_wire import Request, request_body
 from schemas.config.loading import load_config
 from schemas.config.trainer import LoraConfig
 from schemas.config.vllm import VllmConfig
