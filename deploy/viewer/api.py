@@ -16,7 +16,7 @@ from deploy.inspection.expert_load import expert_load
 from deploy.inspection.views import Json
 from deploy.viewer import evaluations
 from deploy.viewer.attempts import Attempt, evaluation_attempt, group_attempt
-from deploy.viewer.group_table import group_row, preview
+from deploy.viewer.group_table import group_row
 from deploy.viewer.query import Query
 from deploy.viewer.search import MAX_KEPT
 from deploy.viewer.tokens import token_view
@@ -79,33 +79,35 @@ def metrics(run: WatchedRun, _parameters: Parameters) -> Json:
 
 def curves(run: WatchedRun, parameters: Parameters) -> Json:
     """`names` has a metric on each line."""
-    run.snapshot()
-    return {name: run.curves.curve(name)._asdict() for name in parameters.get("names", "").split("\n")}
+    known = run.snapshot().caches.curves
+    return {name: known.curve(name)._asdict() for name in parameters.get("names", "").split("\n")}
 
 
 def drops(run: WatchedRun, _parameters: Parameters) -> Json:
-    return {name: curve._asdict() for name, curve in run.drops.curves(run.history(), run.warn).items()}
+    history, caches = run.recorded()
+    return caches.drops.by_step(history, caches.warn)._asdict()
 
 
 def step(run: WatchedRun, parameters: Parameters) -> Json:
-    history, number = run.history(), _read(parameters, _Step).step
+    history, _ = run.recorded()
+    number = _read(parameters, _Step).step
     return {
         "metrics": history.metrics_of(number),
+        "has_routes": _layout(run) is not None,
         "superseded": sum(rewind.superseded for rewind in rewinds_to(history, number - 1)),
     }
 
 
 def groups(run: WatchedRun, parameters: Parameters) -> Json:
     """Search for a little while. The page asks again until the answer is `done`."""
-    history, query, page = run.history(), _read(parameters, Query), _read(parameters, _Page)
-    if query.first < 1:
-        raise BadRequest("steps are counted from 1")
-    found = run.searches.advance(history, query)
+    history, caches = run.recorded()
+    query, page = _read(parameters, Query), _read(parameters, _Page)
+    found = caches.searches.advance(history, query)
     matches = found.matches[page.rows]
     rows = [group_row(match, query) for match in matches]
     if page.previews:
         for row, match in zip(rows[:_MOST_PREVIEWS], matches, strict=False):
-            row |= preview(history, run.reader, match)
+            row |= caches.previews.of(history, match)
     view = {name: value for name, value in found._asdict().items() if name != "matches"}
     return view | {"rows": rows, "kept": len(found.matches)}
 
@@ -121,7 +123,7 @@ def conversation(run: WatchedRun, parameters: Parameters) -> Json:
     found = _find_attempt(run, place)
     found.require(place.rollout)
     cut = found.rows.rollouts[place.rollout].finish_reason == "length"
-    return {"samples": run.reader.conversations.read(found.transcript(place.rollout), cut=cut)}
+    return {"samples": found.reader.conversations.read(found.transcript(place.rollout), cut=cut)}
 
 
 def tokens(run: WatchedRun, parameters: Parameters) -> Json:
@@ -136,14 +138,16 @@ def tokens(run: WatchedRun, parameters: Parameters) -> Json:
         experts = None
         if place.layer is not None and (routes := found.routes(stored)) is not None:
             experts = routes[:, layers.index(place.layer)]
-        samples.append(token_view(stored, run.reader.tokenizer, experts))
+        samples.append(token_view(stored, found.reader.tokenizer, experts))
     return {"samples": samples}
 
 
 def task(run: WatchedRun, parameters: Parameters) -> Json:
     """A task's evaluations. `apart` says that an `eval.env` has this name, whose tasks are not those of training."""
-    asked, config = _read(parameters, _Task), run.snapshot().config
-    scores = evaluations.task_scores(run.run_dir, asked.env, asked.task)
+    asked, snapshot = _read(parameters, _Task), run.snapshot()
+    config, scores = snapshot.config, []
+    if snapshot.caches.curves.evaluated_steps:  # Damaged evaluations must not hide the task's training.
+        scores = evaluations.task_scores(run.run_dir, asked.env, asked.task)
     return {"evaluations": scores, "apart": bool(config and asked.env in config.eval.env)}
 
 
@@ -153,7 +157,8 @@ def evaluation(run: WatchedRun, parameters: Parameters) -> Json:
 
 
 def experts(run: WatchedRun, parameters: Parameters) -> Json:
-    history, number = run.history(), _read(parameters, _Step).step
+    history, _ = run.recorded()
+    number = _read(parameters, _Step).step
     if _layout(run) is None:
         raise RunError("this run has no routes: its model is dense, or it does not record them")
     history.step(number)  # It raises if there is no such step.

@@ -80,6 +80,8 @@ def _answer(runs: Mapping[str, WatchedRun], question: str, parameters: Mapping[s
         return 200, QUESTIONS[question](run, parameters)
     except RollbusError as error:
         return 400 if isinstance(error, BadRequest) else 404, {"error": str(error)}
+    except OSError as error:
+        return 404, {"error": f"cannot read {error.filename}: {error.strerror}"}
     except Exception as error:
         logger.exception("cannot answer %s", question)
         return 500, {"error": f"the viewer failed with {type(error).__name__}; its terminal has the traceback"}

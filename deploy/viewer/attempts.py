@@ -10,16 +10,18 @@ from numpy.typing import NDArray
 
 from bus.recording.evaluations import read_rollouts
 from bus.recording.fates import fate_of
-from bus.recording.history import StoredSample
+from bus.recording.history import History, StoredSample
 from deploy.inspection.dropped import read_dropped
 from deploy.inspection.evaluations import find_summaries
 from deploy.inspection.rows import GroupRows
 from deploy.inspection.views import Json
 from deploy.viewer.evaluations import find_result
+from deploy.viewer.reader import RolloutReader, read_samples
 from deploy.viewer.watched_run import WatchedRun
 from schemas.dropped_payload import Passage
 from schemas.errors import PayloadError, RunError
-from schemas.events import GroupDropped
+from schemas.events import GroupDropped, GroupFinished
+from schemas.group_payload import extent_sizes
 
 _NOT_SENT = "text", "completion", "sample_ids", "turn_ids"
 
@@ -28,6 +30,7 @@ _NOT_SENT = "text", "completion", "sample_ids", "turn_ids"
 class Attempt:
     """Its functions take a rollout's number, and raise a `RollbusError` that says why there is nothing to read."""
 
+    reader: RolloutReader
     rows: GroupRows
     transcript: Callable[[int], list[Passage]]
     samples: Callable[[int], list[StoredSample]]
@@ -47,8 +50,8 @@ class Attempt:
 
 
 def group_attempt(run: WatchedRun, group: int) -> Attempt:
-    history, reader = run.history(), run.reader
-    fate = fate_of(history, group)
+    history, caches = run.recorded()
+    reader, fate = caches.reader, fate_of(history, group)
     result, rows = fate.result, reader.rows_of_group(history, fate)
 
     def transcript(rollout: int) -> list[Passage]:
@@ -58,12 +61,13 @@ def group_attempt(run: WatchedRun, group: int) -> Attempt:
         stack = ""
         with suppress(PayloadError):
             stack = read_dropped(history.files, result).stack
-        return Attempt(rows, transcript, _has_no_tokens, stack=stack)
+        return Attempt(reader, rows, transcript, _has_no_tokens, stack=stack)
     return Attempt(
+        reader,
         rows,
         transcript,
-        samples=lambda rollout: history.samples(result)[rollout],
-        routes=lambda stored: history.routes(result, stored.number) if len(result.payload.extents) > 1 else None,
+        samples=lambda rollout: read_samples(history, result)[rollout],
+        routes=lambda stored: _read_routes(history, result, stored),
     )
 
 
@@ -76,8 +80,17 @@ def evaluation_attempt(run: WatchedRun, step: int, env: str, task: int) -> Attem
             raise RunError("the rollouts of this task were not kept")
         return stored[rollout]
 
-    rows = run.reader.rows_of_result(summary, result)
-    return Attempt(rows, lambda rollout: run.reader.transcript(samples(rollout)), samples)
+    reader = run.snapshot().caches.reader
+    rows = reader.rows_of_result(summary, result)
+    return Attempt(reader, rows, lambda rollout: reader.transcript(samples(rollout)), samples)
+
+
+def _read_routes(history: History, group: GroupFinished, stored: StoredSample) -> NDArray[Any] | None:
+    """A malformed group may have no routes, or routes of another size than its tokens need."""
+    sizes = [extent.size for extent in group.payload.extents]
+    if history.model is None or sizes != extent_sizes(group, history.model.layout):
+        return None
+    return history.routes(group, stored.number)
 
 
 def _has_no_tokens(_rollout: int) -> list[StoredSample]:

@@ -1,11 +1,18 @@
 """How many groups were dropped while each step was filled, by reason."""
 
 import threading
+from itertools import pairwise
+from typing import NamedTuple
 
 from bus.recording.history import History
 from bus.recording.reader import Warn
-from deploy.inspection.curves import Curve
 from schemas.events import StepCommitted
+
+
+class DropsByStep(NamedTuple):
+    steps: list[int]
+    counts: dict[str, list[int]]
+    """By reason, a count for each step."""
 
 
 class DropCounts:
@@ -16,17 +23,19 @@ class DropCounts:
         self._totals: dict[int, dict[str, int]] = {}
         """By step, the drops since the run began."""
 
-    def curves(self, history: History, warn: Warn) -> dict[str, Curve]:
-        """Make a curve `dropped/REASON` for each reason. A step after a damaged one has the drops of both."""
+    def by_step(self, history: History, warn: Warn) -> DropsByStep:
+        """A step after a damaged one has the drops of both."""
         with self._lock:
             unread = [mark for step, mark in history.recording.manifests().items() if step not in self._totals]
             for _, record in history.recording.readable(unread, warn):
                 if isinstance(record.event, StepCommitted):
                     self._totals[record.event.step] = record.event.totals.dropped
-            steps = sorted(self._totals)
-            reasons = sorted({reason for totals in self._totals.values() for reason in totals})
-            return {f"dropped/{reason}": Curve(steps, self._increases(steps, reason)) for reason in reasons}
-
-    def _increases(self, steps: list[int], reason: str) -> list[float]:
-        totals = [self._totals[step].get(reason, 0) for step in steps]
-        return [total - before for before, total in zip([0, *totals], totals, strict=False)]
+            totals = dict(sorted(self._totals.items()))
+        if history.steps[:1] == [1]:  # A bundle begins later, and nothing says what was dropped before its first step.
+            totals = {0: {}} | totals
+        reasons = sorted({reason for each in totals.values() for reason in each})
+        counts = {
+            reason: [now.get(reason, 0) - before.get(reason, 0) for before, now in pairwise(totals.values())]
+            for reason in reasons
+        }
+        return DropsByStep(list(totals)[1:], {reason: each for reason, each in counts.items() if any(each)})

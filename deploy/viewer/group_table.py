@@ -1,6 +1,8 @@
 """The rows of the table of groups."""
 
-from contextlib import suppress
+import threading
+
+from cachetools import LRUCache
 
 from bus.recording.history import History
 from deploy.inspection.views import Json
@@ -11,6 +13,7 @@ from schemas.errors import PayloadError
 from schemas.events import GroupFinished
 
 _PREVIEW_CHARACTERS = 160
+_PREVIEWS_KEPT = 1000
 
 
 def group_row(match: Match, query: Query) -> Json:
@@ -37,25 +40,43 @@ def group_row(match: Match, query: Query) -> Json:
     return row
 
 
-def preview(history: History, reader: RolloutReader, match: Match) -> Json:
-    """The start of a group's question and expected answer, and the end of the reply of its best matching rollout."""
-    result = match.fate.result
-    rows = reader.rows_of_group(history, match.fate)
-    number = match.rollouts[0] if match.rollouts else 0
-    if isinstance(result, GroupFinished):
-        number = max(match.rollouts, key=lambda each: result.rollouts[each].reward, default=0)
-    question, reply = rows.prompt or "", ""
-    with suppress(PayloadError, IndexError):  # The group's own page says why it has no text.
-        samples = reader.conversations.read(reader.transcript_of(history, result, number), cut=False)
-        question = _last_question(samples[0]) or question
-        replies = [message for message in samples[-1] if message.get("sampled")]
-        reply = replies[-1]["text"] or replies[-1]["reasoning"]
-    return {
-        "shown": number,
-        "prompt": _start_of(question),
-        "answer": _start_of(rows.answer or ""),
-        "reply": reply if len(reply) <= _PREVIEW_CHARACTERS else "…" + reply[-_PREVIEW_CHARACTERS:],
-    }
+class Previews:
+    """The text of rows. The page asks for the same rows again and again as a search goes on, and a group may be large."""
+
+    def __init__(self, reader: RolloutReader) -> None:
+        self._reader = reader
+        self._lock = threading.Lock()
+        self._known: LRUCache[tuple[int, int], Json] = LRUCache(_PREVIEWS_KEPT)
+
+    def of(self, history: History, match: Match) -> Json:
+        """The start of a group's question and expected answer, and the end of the reply of its best matching rollout."""
+        fate, rollout = match.fate, _best_rollout(match)
+        with self._lock:
+            if known := self._known.get((fate.position, rollout)):
+                return known
+        rows = self._reader.rows_of_group(history, fate)
+        preview = {"shown": rollout, "prompt": _start_of(rows.prompt or ""), "answer": _start_of(rows.answer or "")}
+        try:
+            transcript = self._reader.transcript_of(history, fate.result, rollout)
+        except (PayloadError, IndexError):  # The group's own page says why it has no text, which may yet arrive.
+            return preview | {"reply": ""}
+        samples = self._reader.conversations.read(transcript, cut=False) or [[]]
+        preview["prompt"] = _start_of(_last_question(samples[0])) or preview["prompt"]
+        preview["reply"] = _end_of(_last_reply(samples[-1]))
+        with self._lock:
+            self._known[fate.position, rollout] = preview
+        return preview
+
+
+def _best_rollout(match: Match) -> int:
+    if isinstance(result := match.fate.result, GroupFinished):
+        return max(match.rollouts, key=lambda number: result.rollouts[number].reward, default=0)
+    return match.rollouts[0] if match.rollouts else 0
+
+
+def _last_reply(messages: list[Json]) -> str:
+    replies: list[str] = [each["text"] or each["reasoning"] for each in messages if each.get("sampled")]
+    return replies[-1] if replies else ""
 
 
 def _last_question(messages: list[Json]) -> str:
@@ -71,3 +92,7 @@ def _last_question(messages: list[Json]) -> str:
 
 def _start_of(text: str) -> str:
     return text if len(text) <= _PREVIEW_CHARACTERS else text[:_PREVIEW_CHARACTERS] + "…"
+
+
+def _end_of(text: str) -> str:
+    return text if len(text) <= _PREVIEW_CHARACTERS else "…" + text[-_PREVIEW_CHARACTERS:]

@@ -38,6 +38,13 @@ class Query(Struct, frozen=True, kw_only=True):
     sort: Order = "step"
     descending: bool = False
 
+    def __post_init__(self) -> None:
+        if self.first < 1:
+            raise ValueError("steps are counted from 1")
+        # A query with NaN would not equal itself, so its search would begin anew at every request.
+        if any(bound is not None and math.isnan(bound) for bound in (self.min_reward, self.max_reward)):
+            raise ValueError("a bound of the reward must be a number")
+
     @property
     def asks_of_rollouts(self) -> bool:
         """Whether a filter needs a finished rollout's figures."""

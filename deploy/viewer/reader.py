@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
 from cachetools import LRUCache, cached
@@ -17,11 +18,11 @@ from deploy.inspection.task_lookup import TaskLookup
 from deploy.viewer.conversation import ConversationReader
 from producers.chat.formats import FORMATS
 from producers.rollouts.template import Template
-from schemas.columns import TOKENS, dense
+from schemas.columns import LOGPROBS, TOKENS, Ragged, dense
 from schemas.config.loading import load_config
 from schemas.config.run import RunConfig
 from schemas.dropped_payload import Passage
-from schemas.errors import RollbusError
+from schemas.errors import PayloadError, RollbusError
 from schemas.events import Evaluated, GroupDropped, GroupFinished
 from schemas.runtime.run_dir import RunDir
 
@@ -61,13 +62,13 @@ class RolloutReader:
         """Read what each of a group's rollouts was given and sampled. Raises `PayloadError`."""
         if isinstance(result, GroupDropped):
             return read_dropped(history.files, result).transcripts if result.payload else []
-        return [self.transcript(samples) for samples in history.samples(result)]
+        return [self.transcript(samples) for samples in read_samples(history, result)]
 
     def transcript_of(self, history: History, result: GroupFinished | GroupDropped, rollout: int) -> list[Passage]:
         """One of `transcripts`."""
         if isinstance(result, GroupDropped):
             return self.transcripts(history, result)[rollout]
-        return self.transcript(history.samples(result)[rollout])
+        return self.transcript(read_samples(history, result)[rollout])
 
     def transcript(self, samples: Sequence[StoredSample]) -> list[Passage]:
         """Decode one rollout. A turn that several versions of the weights sampled is one passage."""
@@ -109,6 +110,20 @@ class RolloutReader:
         except RollbusError as error:
             self._warn(f"leaving out the tasks' answers and fields: {error}")
         return RowMaker(self._run_dir, self._warn, self.tokenizer, tasks)
+
+
+def read_samples(history: History, group: GroupFinished) -> list[list[StoredSample]]:
+    """`History.samples`, which also raises `PayloadError` for a group that is too malformed to be shown."""
+    if not group.payload.extents:
+        raise PayloadError(f"group {group.group} has an empty payload")
+    rollouts = history.samples(group)
+    for stored in chain.from_iterable(rollouts):
+        tokens, logprobs = stored.columns.get(TOKENS.name), stored.columns.get(LOGPROBS.name)
+        if tokens is None or isinstance(tokens, Ragged) or tokens.dtype != TOKENS.dtype or tokens.min(initial=0) < 0:
+            raise PayloadError(f"group {group.group} has no valid tokens")
+        if logprobs is None or isinstance(logprobs, Ragged):
+            raise PayloadError(f"group {group.group} has no valid logprobs")
+    return rollouts
 
 
 def _chat_settings(config: RunConfig) -> str:

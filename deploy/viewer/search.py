@@ -67,8 +67,11 @@ class _Search:
     def __init__(self, query: Query, reader: RolloutReader) -> None:
         self._query, self._reader = query, reader
         self._lock = threading.Lock()
+        self._begin()
+
+    def _begin(self) -> None:
         self._unread: Iterator[Fate] | None = None
-        self._next_step = self._reached_step = query.first
+        self._next_step = self._reached_step = self._query.first
         self._open_until: int | None = None
         """Where the recording ended, if the search is of a step that was still being filled."""
         self._matches: list[Match] = []
@@ -81,19 +84,25 @@ class _Search:
 
     def advance(self, history: History) -> Findings:
         with self._lock:
-            deadline = time.monotonic() + _SLICE_S
-            if self._unread is None:
-                self._unread = self._new_steps(history)
-            for fate in self._unread:
-                self._look_at(history, fate)
-                if time.monotonic() > deadline:
-                    break
-            else:
-                self._unread = None
+            try:
+                self._read_a_slice(history)
+            except Exception:
+                self._begin()  # To go on would pass over the groups that were lost, and call the search done.
+                raise
             self._keep_the_best()
             choices = {name: sorted(values) for name, values in self._choices.items()}
             done = self._unread is None
             return Findings(list(self._matches), self._count, done, self._reached_step, choices, list(self._problems))
+
+    def _read_a_slice(self, history: History) -> None:
+        deadline = time.monotonic() + _SLICE_S
+        if self._unread is None:
+            self._unread = self._new_steps(history)
+        for fate in self._unread:
+            self._look_at(history, fate)
+            if time.monotonic() > deadline:
+                return
+        self._unread = None
 
     def _new_steps(self, history: History) -> Iterator[Fate]:
         """The groups of the steps that have not been read. The step being filled is read only if it is the first."""

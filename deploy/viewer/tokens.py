@@ -12,6 +12,9 @@ from schemas.columns import LOGPROBS, TOKENS, dense
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
+_MOST_UNWRITTEN = 64
+"""At every token, the stream decodes all that it holds back. A collapsed model may sample thousands of stray bytes."""
+
 
 def token_view(stored: StoredSample, tokenizer: "Tokenizer | None", experts: NDArray[Any] | None) -> Json:
     """Describe one sample. `experts` is one layer's routes, which the last token has none of."""
@@ -27,13 +30,25 @@ def token_view(stored: StoredSample, tokenizer: "Tokenizer | None", experts: NDA
 
 def token_pieces(ids: list[int], tokenizer: "Tokenizer") -> list[str]:
     """The text that each token adds. A character of several tokens belongs to the last of them."""
-    stream = DecodeStream(skip_special_tokens=False)
+    stream = _new_stream()
     pieces: list[str] = []
     unwritten: list[int] = []
     for token in ids:
-        piece = stream.step(tokenizer, token)
-        unwritten = [*unwritten, token] if piece is None else []
+        unwritten.append(token)
+        try:
+            piece = stream.step(tokenizer, token)
+        except Exception:  # With byte fallback, a stray byte spoils the character before it, and the stream gives up.
+            piece, stream = tokenizer.decode(unwritten, skip_special_tokens=False), _new_stream()
+            stream.step(tokenizer, token)  # A decoder may strip the space before a stream's first token.
+        if piece is None and len(unwritten) >= _MOST_UNWRITTEN:
+            piece, stream = tokenizer.decode(unwritten, skip_special_tokens=False), _new_stream()
+        if piece is not None:
+            unwritten = []
         pieces.append(piece or "")
     if unwritten:  # The sample ends in the middle of a character.
         pieces[-1] = tokenizer.decode(unwritten, skip_special_tokens=False)
     return pieces
+
+
+def _new_stream() -> DecodeStream:
+    return DecodeStream(skip_special_tokens=False)

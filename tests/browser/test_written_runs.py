@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect
 
 from schemas.runtime.run_dir import RunDir
-from tests.browser.looking import enter, rows_of, visit, wait_for_drawing
+from tests.browser.looking import chart, enter, point_at_step, rows_of, visit, wait_for_drawing
 from tests.deploy.inspection.written_run import WrittenRun, eventful_run
 from tests.deploy.viewer.chat_run import FORECAST, MARKUP, chat_run
 from tests.deploy.viewer.viewing import serving
@@ -29,10 +29,20 @@ def growing(folder):
 
 
 @pytest.fixture(scope="module")
-def url(folder, growing):
+def wide(folder):
+    """One step of 30 groups, of which the first has 64 rollouts."""
+    run = WrittenRun(folder / "wide")
+    for group in range(30):
+        run.finish(0, [(1.0, "0")] * (1 if group else 64))
+    run.commit()
+    return run
+
+
+@pytest.fixture(scope="module")
+def url(folder, growing, wide):
     RunDir(folder / "empty").create()
     runs = [chat_run(folder / "chat"), eventful_run(folder / "eventful"), eventful_run(folder / "doomed"), growing]
-    with serving(*(run.path for run in runs), folder / "empty") as url:
+    with serving(*(run.path for run in runs), wide.path, folder / "empty") as url:
         yield url
 
 
@@ -125,14 +135,52 @@ def test_the_groups_of_a_live_run_follow_its_latest_step_and_keep_what_is_being_
     growing.finish(0, [(1.0, "0")])
     growing.commit()
     visit(page, url, "groups?run=growing/run")
-    page.get_by_label("Text").press_sequentially("half a wor")
+    page.get_by_label("From step").fill("7")
 
     growing.finish(1, [(0.0, "5")])
     growing.commit()
 
     expect(page.get_by_role("heading", level=1)).to_have_text("Step 2")
     expect(page.get_by_role("table", name="Groups")).to_contain_text("11=")
-    expect(page.get_by_label("Text")).to_have_value("half a wor")
+    expect(page.get_by_label("From step")).to_have_value("7")
+    expect(page.get_by_label("To step")).to_have_value("2")
+
+
+def test_a_redraw_keeps_the_step_that_is_read_and_waits_for_a_drag(page, url):
+    redraw = "dispatchEvent(new HashChangeEvent('hashchange'))"  # As a live run's next step would, without the wait.
+    visit(page, url, "drops?find=stale")
+    point_at_step(page, "dropped/stale", 2, 3)
+    page.evaluate(redraw)
+    wait_for_drawing(page, "drops")
+    expect(chart(page, "dropped/stale")).to_contain_text("step 2")
+    expect(chart(page, "dropped/stale")).to_contain_text("eventful/run 1")
+
+    page.mouse.down()
+    with page.expect_response(lambda response: "drops?run=wide" in response.url):
+        page.evaluate(redraw)
+    point_at_step(page, "dropped/stale", 1, 3)
+    expect(page.locator("main")).to_have_attribute("aria-busy", "true")
+    page.mouse.up()
+
+    wait_for_drawing(page, "from=")
+
+
+def test_a_run_without_a_reason_of_drops_has_zeros_beside_those_with_it(page, url):
+    visit(page, url, "drops")
+
+    expect(chart(page, "dropped/stale")).to_contain_text("wide/run 0")
+
+
+def test_back_returns_to_the_same_place_and_a_large_group_shows_the_chosen_rollout(page, url):
+    visit(page, url, "groups?run=wide/run")
+    last = page.locator('[data-key="group 29"]')
+    last.click()
+    wait_for_drawing(page, "group=29")
+    page.go_back()
+    expect(last).to_be_in_viewport()
+
+    visit(page, url, "rollout?run=wide/run&group=0&rollout=50")
+    expect(page.get_by_role("link", name="Rollout 50")).to_be_in_viewport()
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import { currentView, link, parameters } from "./address.js";
 import { el, fill, notice } from "./dom.js";
 import { runBar, shownRuns } from "./run_bar.js";
-import { ask } from "./server.js";
+import { ask, Unreachable } from "./server.js";
 import { seriesColour, startTheme } from "./theme.js";
 import { configView } from "./view_config.js";
 import { curvesView, dropsView } from "./view_curves.js";
@@ -37,6 +37,8 @@ let serverProblem = "";
 let open = null;
 let drawing = null;
 let drawnVersions = "";
+let mustRetry = false;
+const scrollByAddress = new Map();
 
 function scene() {
   const wanted = parameters().run;
@@ -75,6 +77,7 @@ async function drawView() {
   const own = (drawing = new AbortController());
   const { kind, run, runs: shown } = scene();
   drawnVersions = versionsOf(shown);
+  mustRetry = false;
   main.setAttribute("aria-busy", "true");
   try {
     showView(kind, kind?.compares ? "" : run?.id);
@@ -87,6 +90,7 @@ async function drawView() {
   } catch (error) {
     if (own.signal.aborted) return;
     if (error instanceof TypeError) console.error(error);
+    mustRetry = error instanceof Unreachable;
     fill(failure, notice(error.message));
     open.view?.element.classList.add("failed");
   }
@@ -110,13 +114,21 @@ function versionsOf(shown) {
   return JSON.stringify(shown.map((run) => [run.version, run.problem]));
 }
 
-function draw() {
+async function draw() {
   drawFrame();
-  if (runs.length) drawView();
+  if (runs.length) await drawView();
+}
+
+/** Back and Forward return to where the reader was. The browser cannot do that, since a view is drawn too late for it. */
+async function followAddress({ oldURL, newURL }) {
+  scrollByAddress.set(oldURL, scrollY);
+  const isReturn = history.state?.seen;
+  history.replaceState({ seen: true }, "");
+  await draw();
+  if (isReturn && location.href === newURL && scrollY === 0) scrollTo(0, scrollByAddress.get(newURL) ?? 0);
 }
 
 async function poll() {
-  const wasAway = Boolean(serverProblem);
   try {
     if (!document.hidden || !runs.length) runs = (await ask("runs", {})).runs;
     serverProblem = "";
@@ -126,11 +138,13 @@ async function poll() {
   drawFrame();
   const { kind, runs: shown } = scene();
   const hasGrown = !kind?.isFixed && (versionsOf(shown) !== drawnVersions || open?.view?.isGrowing);
-  if (runs.length && !serverProblem && !drawing && (!open || wasAway || hasGrown)) drawView();
+  if (runs.length && !serverProblem && !drawing && (!open || mustRetry || hasGrown)) drawView();
   setTimeout(poll, POLL_MS);
 }
 
 document.querySelector("#skip").addEventListener("click", () => main.focus());
-addEventListener("hashchange", draw);
+history.scrollRestoration = "manual";
+history.replaceState({ seen: true }, "");
+addEventListener("hashchange", followAddress);
 startTheme(document.querySelector("#theme"), draw);
 poll();

@@ -32,6 +32,7 @@ export class Chart {
 
   constructor(title, name, height = 150) {
     this.height = height;
+    this.#area.style.minHeight = `${height}px`;
     this.#area.setAttribute("aria-label", `${title}. ${CHART_HELP}`);
     this.#area.addEventListener("focus", () => this.#readout.setAttribute("aria-live", "polite"));
     this.#area.addEventListener("blur", () => this.#readout.removeAttribute("aria-live"));
@@ -71,16 +72,20 @@ export class Chart {
     const { lines, weight, stacked, log } = this.#content;
     const tables = lines.map((line) => [line.steps, line.values, smoothed(line.steps, line.values, weight)]);
     const [steps, ...columns] = uPlot.join(tables);
+    const stepRead = this.#steps[this.#index];
     this.#steps = steps;
     this.#values = lines.map((_, index) => columns[2 * index]);
     const smooth = lines.map((_, index) => columns[2 * index + 1]);
     const drawn = stacked ? stackedSeries(lines, smooth) : lineSeries(lines, this.#values, smooth, weight);
     const data = drawn.map((each) => (log ? each.data.map((value) => (value > 0 ? value : null)) : each.data));
-    const index = this.#index;
+    const options = this.#options(drawn.map((each) => each.style));
+    // The step that was being read stays under the cursor, so that a click or Enter still opens it.
+    const index = steps.indexOf(stepRead);
+    if (index >= 0) options.hooks.ready = [(plot) => plot === this.#plot && this.#moveCursor(index)];
     this.#plot?.destroy();
-    this.#plot = new uPlot(this.#options(drawn.map((each) => each.style)), [steps, ...data], this.#area);
+    this.#plot = new uPlot(options, [steps, ...data], this.#area);
     this.#plot.over.addEventListener("click", () => this.#open());
-    this.#index = index !== null && index < steps.length ? index : null;
+    this.#index = index >= 0 ? index : null;
     this.#read();
   }
 

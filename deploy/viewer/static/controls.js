@@ -56,13 +56,15 @@ export class Controls {
     this.#inputs.get(name).parentElement.hidden = hidden;
   }
 
-  /** Show the address's values, or `defaults`. A control whose parameter has not changed is left alone. */
+  /** Show the address's values, or `defaults`. What is being typed stays, unless its own parameter has changed. */
   sync(defaults = {}) {
     const values = { ...defaults, ...parameters() };
     for (const [name, input] of this.#inputs) {
       const value = String(values[name] ?? (input.type === "range" ? 0 : ""));
-      if (input.dataset.shown === value && document.activeElement === input) continue;
-      input.dataset.shown = value;
+      const parameter = parameters()[name] ?? "";
+      const isBeingTyped = input.value !== input.dataset.shown && input.dataset.parameter === parameter;
+      if (document.activeElement === input && (input.dataset.shown === value || isBeingTyped)) continue;
+      Object.assign(input.dataset, { shown: value, parameter });
       if (input.type === "checkbox") input.checked = Boolean(value);
       else input.value = value;
     }
@@ -88,7 +90,8 @@ export function anyOf(values) {
 export function pager(total, size) {
   const offset = numberIn(parameters().offset, 0);
   if (total <= size && !offset) return null;
-  const to = (label, target) => el("a", { href: changed({ offset: target || null }), "data-key": label }, label);
+  const to = (label, target) =>
+    el("a", { href: changed({ offset: target || null }), "data-key": label, onclick: () => scrollTo(0, 0) }, label);
   return el(
     "nav.pager",
     { "aria-label": "Pages" },

@@ -23,10 +23,17 @@ export function el(tag, attributes = {}, ...children) {
   return element;
 }
 
-/** Replace the children of `parent`. If one had the focus, the new element with the same `data-key` or address gets it. */
+/**
+ * Replace the children of `parent`. If one had the focus, the new element with the same `data-key` or address gets it.
+ * A table is scrolled as far as the one that it replaces.
+ */
 export function fill(parent, ...children) {
   const focused = parent.contains(document.activeElement) ? document.activeElement : null;
+  const scrolled = [...parent.querySelectorAll(".scrolls")].map((box) => [box.scrollLeft, box.scrollTop]);
   parent.replaceChildren(asFragment(children));
+  parent.querySelectorAll(".scrolls").forEach((box, index) => {
+    if (scrolled[index]?.some(Boolean)) box.scrollTo(...scrolled[index]);
+  });
   if (!focused || focused === parent) return;
   const keyOf = (element) => element.dataset.key ?? element.getAttribute("href");
   const candidates = [...parent.querySelectorAll("[data-key], a")];

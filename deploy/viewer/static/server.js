@@ -1,19 +1,27 @@
 // Asking the server. deploy/viewer/api.py has the questions.
 
 import { queryString } from "./address.js";
+import { pointerReleased } from "./pointer.js";
 
+/** The request did not reach the server, so the same one may succeed later. */
+export class Unreachable extends Error {}
+
+/** The answer waits while the mouse is held down, since every answer leads to a redraw. */
 export async function ask(question, values, signal) {
   let response;
   try {
     response = await fetch(`api/${question}?${queryString(values)}`, { signal });
   } catch {
     signal?.throwIfAborted();
-    throw new Error("The viewer's server does not answer. Is `rollbus view` still running, and any tunnel to it?");
+    throw new Unreachable(
+      "The viewer's server does not answer. Is `rollbus view` still running, and any tunnel to it?",
+    );
   }
   if (!response.headers.get("content-type")?.includes("json")) {
-    throw new Error(`Something other than the viewer's server answered, with status ${response.status}.`);
+    throw new Unreachable(`Something other than the viewer's server answered, with status ${response.status}.`);
   }
   const answer = await response.json();
+  await pointerReleased();
   signal?.throwIfAborted();
   if (!response.ok) throw new Error(answer.error);
   return answer;

@@ -24,8 +24,16 @@ export function curvesView() {
 
 export function dropsView() {
   return chartsView("No step has dropped a group.", async (runs, signal) => {
-    const curves = await Promise.all(runs.map((run) => (run.last_step ? ask("drops", { run: run.id }, signal) : {})));
-    return { names: [...new Set(curves.flatMap(Object.keys))], titles: {}, read: () => curves };
+    const nothing = { steps: [], counts: {} };
+    const drops = await Promise.all(
+      runs.map((run) => (run.last_step ? ask("drops", { run: run.id }, signal) : nothing)),
+    );
+    const reasons = [...new Set(drops.flatMap((each) => Object.keys(each.counts)))].sort();
+    const curvesOf = ({ steps, counts }) => {
+      const valuesOf = (reason) => (Object.hasOwn(counts, reason) ? counts[reason] : steps.map(() => 0));
+      return Object.fromEntries(reasons.map((reason) => [`dropped/${reason}`, { steps, values: valuesOf(reason) }]));
+    };
+    return { names: reasons.map((reason) => `dropped/${reason}`), titles: {}, read: () => drops.map(curvesOf) };
   });
 }
 

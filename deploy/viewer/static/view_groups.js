@@ -97,7 +97,7 @@ function rangeHeading(run, first, last) {
 }
 
 async function stepHeading(run, step, signal) {
-  const { metrics, superseded } = await ask("step", { run: run.id, step }, signal);
+  const { metrics, superseded, has_routes: hasRoutes } = await ask("step", { run: run.id, step }, signal);
   const title = el(
     "div.heading",
     {},
@@ -105,9 +105,7 @@ async function stepHeading(run, step, signal) {
     step > run.first_step && stepsLink("Previous step", step - 1, step - 1),
     step <= run.last_step && stepsLink("Next step", step + 1, step + 1),
     stepsLink("All steps", run.first_step, null),
-    metrics &&
-      "route_disagreement" in metrics &&
-      el("a", { href: link("experts", { run: run.id, step }) }, "Expert load"),
+    hasRoutes && step <= run.last_step && el("a", { href: link("experts", { run: run.id, step }) }, "Expert load"),
   );
   const marks = run.marks.filter((mark) => mark.step === step).map((mark) => el("p.mark", {}, mark.text));
   const toSuperseded = el(

@@ -24,6 +24,8 @@ export function rolloutView() {
     .number("expert", "Only expert", { min: 0 })
     .select("beside", "Beside it")
     .checkbox("unfold", "Unfold reasoning and long messages");
+  controls.element.classList.add("results");
+  controls.element.hidden = true;
   const top = el("div.results");
   const panes = el("div.panes.results");
 
@@ -59,10 +61,19 @@ export function rolloutView() {
       panes,
       shown.map((rollout, index) => pane(rollout, rollouts[rollout], contents[index])),
     );
+    scrollToChosen(top.querySelector(".siblings .scrolls"));
     scrollToSampled(panes);
   }
 
   return { element: el("div", {}, top, controls.element, panes), draw };
+}
+
+/** The table of a large group has a scroll bar of its own. */
+function scrollToChosen(box) {
+  const row = box?.querySelector("[aria-current]");
+  if (!row) return;
+  const below = row.offsetTop - box.scrollTop;
+  if (below < 0 || below + row.offsetHeight > box.clientHeight) box.scrollTop = row.offsetTop - box.clientHeight / 2;
 }
 
 /** The sibling whose reward is furthest from that of the `chosen` rollout. */

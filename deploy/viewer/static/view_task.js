@@ -32,7 +32,8 @@ export function taskView() {
     const evaluationLink = (step) => rolloutLink({ evaluation: step, env, task });
 
     const drawCurve = (rows) => {
-      const openGroup = (step) => rolloutLink({ group: rows.find((row) => row.step === step).group });
+      const openGroup = (step) =>
+        rolloutLink({ group: rows.find((row) => row.step === step && row.reward !== null).group });
       const lines = [
         { label: "training", colour: seriesColour(0), ...meansByStep(rows), open: openGroup },
         { label: "evaluation", colour: seriesColour(1), ...meansByStep(evaluations), open: evaluationLink },
@@ -55,8 +56,8 @@ export function taskView() {
       described = JSON.stringify(source);
       fill(facts, taskText(await ask("attempt", { ...place, ...source }, signal)));
     };
-    fill(trained);
-    if (isTrained) {
+    if (!isTrained) fill(trained);
+    else {
       for await (const found of search(
         { ...place, first: run.first_step, limit: MOST_GROUPS, previews: true },
         signal,

@@ -1,11 +1,14 @@
 """What the viewer serves and refuses, and what it says of a run that is empty, damaged or gone."""
 
+import errno
 import shutil
 import socket
 from pathlib import Path
 
 import pytest
 
+from bus.recording.segments import Segments
+from deploy.viewer import watched_run
 from deploy.viewer.directories import find_runs
 from schemas.runtime.run_dir import RunDir
 from tests.deploy.inspection.written_run import CONFIG, eventful_run
@@ -95,11 +98,19 @@ def test_every_stored_format_is_shown_whole_and_left_unchanged(tmp_path, name):
 
 
 def test_drops_are_counted_by_step(eventful):
-    drops = {name: curve["values"] for name, curve in eventful.ask("drops").items()}
+    drops = eventful.ask("drops")
 
-    assert drops["dropped/env_failed"] == [1, 0, 0]
-    assert drops["dropped/stale"] == [0, 1, 0]
-    assert drops["dropped/superseded"] == [0, 0, 3]
+    assert drops["steps"] == [1, 2, 3]
+    assert drops["counts"]["env_failed"] == [1, 0, 0]
+    assert drops["counts"]["stale"] == [0, 1, 0]
+    assert drops["counts"]["superseded"] == [0, 0, 3]
+
+
+def test_a_bundles_first_step_is_not_given_the_drops_of_all_steps_before_it():
+    viewer = Viewer(DATA / "format-4-lora" / "bundle", loads_tasks=False)
+
+    assert viewer.ask("drops") == {"steps": [], "counts": {}}
+    assert viewer.groups(first=3) == [7, 9]
 
 
 def test_a_run_that_has_not_started_says_so(tmp_path):
@@ -141,13 +152,36 @@ def test_a_run_that_breaks_while_it_is_shown_names_the_cause(tmp_path, harm, pro
     assert problem in viewer.summary["problem"]
 
 
-def test_damaged_evaluations_leave_the_training(tmp_path):
+def test_a_run_is_read_again_after_a_fault_that_passes(tmp_path, monkeypatch):
+    def fail(segments):
+        raise OSError(errno.ESTALE, "Stale file handle", "recording")
+
+    viewer = Viewer(eventful_run(tmp_path).path)
+    with monkeypatch.context() as patches:
+        patches.setattr(Segments, "end", fail)
+        assert viewer.summary["problem"] == "cannot read recording: Stale file handle"
+    monkeypatch.setattr(watched_run, "_RETRY_S", 0)
+
+    assert (viewer.summary["problem"], viewer.summary["last_step"]) == ("", 3)
+
+
+@pytest.mark.parametrize(
+    "harm",
+    [
+        lambda path: path.write_text("{"),
+        lambda path: path.write_text('{"weights": "x"}'),
+        lambda path: path.write_text('{"weights": "0-0000abcd", "eval/sums/reward_mean": "x"}'),
+        lambda path: (path.unlink(), path.mkdir()),
+    ],
+)
+def test_damaged_evaluations_leave_the_training(tmp_path, harm):
     run = eventful_run(tmp_path)
-    run.dir.evaluations.write_text("{")
+    harm(run.dir.evaluations)
     viewer = Viewer(run.path)
 
-    assert "eval.jsonl is damaged" in viewer.summary["warnings"][0]
+    assert "eval.jsonl" in viewer.summary["warnings"][0]
     assert viewer.groups(first=3) == [10]
+    assert viewer.ask("task", env="sums", task=0)["evaluations"] == []
 
 
 def test_runs_are_named_by_as_much_of_their_paths_as_tells_them_apart(tmp_path):

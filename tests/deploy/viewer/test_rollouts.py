@@ -2,8 +2,11 @@
 
 import shutil
 
+import numpy as np
 import pytest
+from tokenizers import Tokenizer, decoders, models
 
+from deploy.viewer.tokens import token_pieces
 from tests.deploy.inspection.written_run import WrittenRun, eventful_run, sample
 from tests.deploy.viewer.chat_run import FORECAST, LAYOUT, TASKS
 from tests.deploy.viewer.viewing import Viewer
@@ -120,6 +123,7 @@ def test_evaluations_are_laid_out_by_task(eventful):
         ("experts", {"step": 1}, 404, "its model is dense"),
         ("groups", {"sort": "colour"}, 400, "$.sort"),
         ("groups", {"first": 0}, 400, "counted from 1"),
+        ("groups", {"min_reward": "nan"}, 400, "must be a number"),
         ("groups", {"limit": 10**6}, 400, "<= 1000"),
         ("metrics", {"run": "../run"}, 404, "was not given this run"),
     ],
@@ -167,3 +171,38 @@ def test_a_lone_surrogate_in_a_task_reaches_the_page(tmp_path):
     results.write_text(results.read_text().replace('"answer": "10"', r'"answer": "a\ud800"'))
 
     assert Viewer(run.path).ask("evaluation")["tasks"][0]["answer"] == "a\ud800"
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"tokens": np.array([-1, 0], np.int32), "logprobs": np.zeros(2, np.float32)},
+        {"tokens": np.zeros(2, np.float32), "logprobs": np.zeros(2, np.float32)},
+        {"tokens": np.zeros(2, np.int32)},
+    ],
+)
+def test_a_malformed_group_is_listed_and_says_why_it_has_no_text(tmp_path, columns):
+    run = WrittenRun(tmp_path)
+    run.drop(run.finish(0, [(float("nan"), [(sample("0", "0")[0], columns)])]), "malformed")
+    run.finish(1, [(1.0, "2")])
+    run.commit()
+    viewer = Viewer(run.path)
+
+    rows = viewer.search(previews=True, sort="reward")["rows"]
+    assert [(row["fate"], row["rewards"], row["reply"]) for row in rows] == [
+        ("trained", [1], "2"),
+        ("malformed", [None], ""),
+    ]
+    assert viewer.groups(text="=") == [1]
+    assert "has no valid" in viewer.ask("tokens", group=0, status=404)
+
+
+def test_stray_bytes_under_byte_fallback_spoil_no_other_token():
+    word, umbrella = 256, list("☔".encode())
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"▁a": word}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+
+    assert token_pieces([word, *umbrella, 0xE2, word, word], tokenizer) == ["a", "", "", "☔", "", "\ufffd a", " a"]
+    assert [piece for piece in token_pieces([0xFF] * 128, tokenizer) if piece] == ["\ufffd" * 64] * 2

@@ -5,6 +5,7 @@ import pytest
 from bus.recording.reader import Recording
 from bus.recording.segments import segment_and_offset
 from deploy.viewer import search
+from schemas.errors import RecordingError
 from schemas.events import GroupFinished
 from tests.deploy.inspection.written_run import WrittenRun, eventful_run
 from tests.deploy.viewer.viewing import Viewer
@@ -122,3 +123,34 @@ def test_damage_costs_only_the_steps_near_it(tmp_path):
     assert found["problems"] == [
         f"some groups are left out: {recording.segments.path(1)} is damaged in the record at byte {offset}"
     ]
+
+
+def test_a_search_that_failed_begins_again_and_misses_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(search, "_SLICE_S", 0)
+    viewer, read = Viewer(eventful_run(tmp_path).path), search.fates_in_steps
+
+    def fail_after_one(*arguments, **options):
+        yield next(read(*arguments, **options))
+        raise RecordingError("the file server is away")
+
+    with monkeypatch.context() as patches:
+        patches.setattr(search, "fates_in_steps", fail_after_one)
+        assert viewer.ask("groups")["total"] == 1
+        assert viewer.ask("groups", status=404) == "the file server is away"
+
+    assert viewer.groups() == [0, 1, 2, 3, 4, 5, 6, 10]
+
+
+def test_a_preview_is_read_once_unless_its_text_was_missing(tmp_path):
+    run = eventful_run(tmp_path)
+    viewer = Viewer(run.path)
+
+    def reply():
+        return viewer.search(task=1, last=1, previews=True)["rows"][0]["reply"]
+
+    run.dir.payloads.rename(tmp_path / "away")
+    assert reply() == ""
+    (tmp_path / "away").rename(run.dir.payloads)
+    assert reply() == "3"
+    run.dir.payloads.rename(tmp_path / "away")
+    assert reply() == "3"
