@@ -167,7 +167,7 @@ def experts(run: WatchedRun, parameters: Parameters) -> Json:
     load = expert_load(history, (each for each in trained if isinstance(each, GroupFinished) and env in ("", each.env)))
     if load is None:
         raise RunError(f"step {number} has no such groups whose routes can still be read")
-    return {"layers": load.layers, "load": load.load.round(3).tolist(), "tokens": load.tokens}
+    return {"layers": load.layers, "load": load.load.round(3).tolist(), "tokens": load.tokens, "groups": load.groups}
 
 
 def config(run: WatchedRun, _parameters: Parameters) -> Json:

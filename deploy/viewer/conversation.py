@@ -31,6 +31,7 @@ _ROLES = {
     "ai": "assistant",
     "developer": "system",
     "available_tools": "system",
+    "tools": "system",
     "ipython": "tool",
     "observation": "tool",
     "functions": "tool",

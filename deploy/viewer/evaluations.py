@@ -40,7 +40,7 @@ def task_table(run_dir: RunDir, step: int | None, env: str, order: TaskOrder, ro
     except (RunError, RecordingError) as error:
         results, view["problem"] = [], str(error)
     columns = [_scores(run_dir, summary) for summary in summaries]
-    tasks = [
+    tasks: list[Json] = [
         {
             "env": result.env,
             "task": result.task,

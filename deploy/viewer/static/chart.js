@@ -99,7 +99,7 @@ export class Chart {
     return {
       width: this.#area.clientWidth,
       height: this.height,
-      padding: [12, 14, 0, 0],
+      padding: [12, 20, 0, 0],
       legend: { show: false },
       series: [{}, ...series],
       scales: { x: { time: false, range }, y: log ? { distr: 3 } : { range: stacked ? fromZero : padded } },

@@ -61,7 +61,7 @@ function groupRow(run, row, scale, hasText) {
       number(reward),
     );
   const more = row.rewards.length > MOST_CHIPS && ` and ${row.rewards.length - MOST_CHIPS} more`;
-  const text = (value) => el("td.text", {}, el("div", {}, value));
+  const text = (kind, value) => el(`td.text.${kind}`, {}, el("div", {}, value));
   return el(
     "tr",
     {},
@@ -81,7 +81,7 @@ function groupRow(run, row, scale, hasText) {
         row.task,
       ),
     ),
-    hasText && [text(row.prompt), text(row.answer), text(row.reply)],
+    hasText && [text("prompt", row.prompt), text("answer", row.answer), text("reply", row.reply)],
     el("td", {}, number(row.reward)),
     el("td.chips", {}, row.rewards.slice(0, MOST_CHIPS).map(chip), more),
     el("td", {}, number(row.length)),

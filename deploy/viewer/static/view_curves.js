@@ -58,8 +58,10 @@ export function marksOf(runs) {
   return [...marks.values()].sort((one, other) => one.step - other.step);
 }
 
+/** A replay may begin at any step. */
 export function spanOf(runs) {
-  return [0, Math.max(...runs.flatMap((run) => [run.last_step, run.evaluated_steps.at(-1) ?? 0]))];
+  const first = Math.min(...runs.flatMap((run) => [run.first_step - 1, ...run.evaluated_steps.slice(0, 1)]));
+  return [first, Math.max(...runs.flatMap((run) => [run.last_step, run.evaluated_steps.at(-1) ?? 0]))];
 }
 
 /** `describe` gives the metrics' `names` and `titles`, and a function that will `read` each run's curves of some. */

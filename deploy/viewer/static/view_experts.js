@@ -25,7 +25,7 @@ export function expertsView() {
       el("h1", {}, `Expert load in step ${number(step)}`),
       el("a", { href: stepLink(run, step) }, "Its groups"),
     );
-    const { layers, load, tokens } = await ask("experts", { run: run.id, step, env: parameters().env }, signal);
+    const { layers, load, tokens, groups } = await ask("experts", { run: run.id, step, env: parameters().env }, signal);
     const readout = el("p.token-readout", { "aria-live": "polite" }, HELP);
     const key = (value) => el("span.chip", { style: { background: loadColour(value) } }, `${value}×`);
     const headings = ["Layer", `Experts 0 to ${load[0].length - 1}`, "Busiest", "Its load", `Under ${IDLE_LOAD}×`];
@@ -34,7 +34,7 @@ export function expertsView() {
       el(
         "p.legend",
         {},
-        `Load is an expert's share of ${counted(tokens, "token")}, divided by an even share: `,
+        `Load is an expert's share of ${counted(tokens, "token")} from ${counted(groups, "group")}, divided by an even share: `,
         [0, 0.5, 1, 2, FULL_LOAD].map(key),
       ),
       readout,

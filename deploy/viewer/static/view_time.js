@@ -46,7 +46,8 @@ export function timeView() {
         others.map((name) => otherChart(name).element),
       ),
     ]);
-    const frame = { marks: marksOf([run]), span: [0, spanOf([run])[1] + 1] };
+    const [first, last] = spanOf([run]);
+    const frame = { marks: marksOf([run]), span: [first, last + 1] };
     stack.show({ ...frame, lines, stacked: true });
     others.forEach((name) => otherChart(name).show({ ...frame, lines: [line(name, null, run.colour)] }));
   }

@@ -65,3 +65,9 @@ def test_unfinished_reasoning_and_a_malformed_call_are_named():
     assert read("Q", "<think>Let me", cut=True)[1]["unfinished_reasoning"]
     reply = read("Q", '<tool_call>{"name": </tool_call>')[1]
     assert (reply["malformed_calls"], reply["text"]) == (1, '<tool_call>{"name": </tool_call>')
+
+
+def test_granites_list_of_tools_is_a_system_message_which_the_page_folds():
+    tools, _ = read("<|start_of_role|>tools<|end_of_role|>[]\n<|start_of_role|>assistant<|end_of_role|>", "Hi.")
+
+    assert tools == {"role": "system", "text": "[]"}

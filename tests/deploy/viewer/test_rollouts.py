@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
+from deploy.inspection import expert_load
 from deploy.viewer.tokens import token_pieces
 from tests.deploy.inspection.written_run import WrittenRun, eventful_run, sample
 from tests.deploy.viewer.chat_run import FORECAST, LAYOUT, TASKS
@@ -88,6 +89,15 @@ def test_expert_load_is_a_share_of_the_even_load(chat):
     for layer, loads in zip(found["layers"], found["load"], strict=True):
         assert loads[:8] == [8 if expert == layer else 0 for expert in range(8)]
         assert sum(loads[8:]) == pytest.approx(8, abs=0.01)
+
+
+def test_expert_load_counts_a_sample_of_every_group_before_a_second_of_any(chat, monkeypatch):
+    monkeypatch.setattr(expert_load, "_MOST_SAMPLES", 2)
+    first_samples = [chat.ask("tokens", group=group)["samples"][0] for group in (0, 1)]
+
+    found = chat.ask("experts", step=1)
+
+    assert (found["groups"], found["tokens"]) == (2, sum(len(each["ids"]) - 1 for each in first_samples))
 
 
 def test_evaluations_are_laid_out_by_task(eventful):
