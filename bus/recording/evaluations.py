@@ -108,12 +108,16 @@ def read_summaries(run_dir: RunDir) -> list[Evaluated]:
         return []
     try:
         lines = [json.loads(line) for line in run_dir.evaluations.read_bytes().splitlines()]
-        return [
-            Evaluated(label=line["weights"], metrics={key: line[key] for key in line if key not in ("step", "weights")})
-            for line in lines
-        ]
+        return [_summary_of(line) for line in lines]
+    except OSError as error:
+        raise RecordingError(f"cannot read {run_dir.evaluations}: {error.strerror}") from None
     except (ValueError, KeyError, TypeError) as error:
         raise RecordingError(f"{run_dir.evaluations} is damaged: {type(error).__name__}: {error}") from None
+
+
+def _summary_of(line: Any) -> Evaluated:
+    metrics = {key: line[key] for key in line if key not in ("step", "weights")}
+    return msgspec.convert({"label": line["weights"], "metrics": metrics}, Evaluated)
 
 
 def summary_line(summary: Evaluated) -> bytes:

@@ -69,12 +69,9 @@ class Curves:
         """Read the run as it is now. A directory of `rollbus eval` has no `history`."""
         try:
             self._evaluated = {each.step: self._row(each.metrics) for each in read_summaries(run_dir)}
-        except (RecordingError, OSError) as error:
+        except RecordingError as error:
             self._evaluated = {}
             warn(f"leaving out the evaluations: {error}")
-        except (ValueError, TypeError, AttributeError) as error:  # A line is JSON, but a label or a number is not one.
-            self._evaluated = {}
-            warn(f"leaving out the evaluations: {run_dir.evaluations} is damaged: {error}")
         self._trained = {} if history is None else self._read_steps(history, warn)
         with suppress(RecordingError):
             if history and history.model and history.model.layout is None:

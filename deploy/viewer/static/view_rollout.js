@@ -56,7 +56,7 @@ export function rolloutView() {
     const shown = rollouts.length ? [chosen, beside].filter((each) => each !== null) : [];
     const contents = await Promise.all(shown.map((rollout) => readRollout({ ...place, rollout, layer }, signal)));
     const overview = rollouts.length > 0 && siblingTable(rollouts, chosen, beside);
-    fill(top, heading(run, attempt), el("div.panes", {}, overview, el("div", {}, taskFacts(attempt))));
+    fill(top, heading(run, attempt), el("div.overview", {}, overview, el("div", {}, taskFacts(attempt))));
     fill(
       panes,
       shown.map((rollout, index) => pane(rollout, rollouts[rollout], contents[index])),
