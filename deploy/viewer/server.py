@@ -17,6 +17,7 @@ from schemas.runtime.escaping import escape_logs
 from schemas.runtime.run_dir import RunDir
 
 _MOST_HEADER_BYTES = 256 << 10
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -52,7 +53,9 @@ def serve(
     from transformers import PreTrainedTokenizerFast  # noqa: F401
 
     sys.dont_write_bytecode = True  # An environment's code may lie in the run directory.
-    gc.freeze()  # A search makes millions of small objects, and each collection would walk over the libraries too.
+    # A search makes millions of small objects without cycles, and frequent collections would take half of its time.
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     runs = {name: WatchedRun(name, run_dir, loads_tasks=loads_tasks) for name, run_dir in run_dirs.items()}
     config = uvicorn.Config(
         make_app(runs, allowed_hosts),
