@@ -7,6 +7,11 @@ import click
 
 directory_argument = click.argument("directory", metavar="DIR", type=click.Path(path_type=Path))
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+no_tasks_option = click.option(
+    "--no-tasks",
+    is_flag=True,
+    help="Do not load the runs' environments, which runs their code. Expected answers are then left out.",
+)
 
 
 def positive_number(text: str) -> float:

@@ -9,7 +9,7 @@ import click
 
 from deploy.cli.exporting import export
 from deploy.cli.inspecting import inspect
-from deploy.cli.options import directory_argument, json_option
+from deploy.cli.options import directory_argument, json_option, no_tasks_option
 from deploy.cli.reading import STEP, open_history, print_lines, warn
 from schemas.runtime.options import set_option
 
@@ -97,7 +97,8 @@ def replay(directory: Path, out: Path, first: int | None, last: int | None, over
     type=click.Path(dir_okay=False, path_type=Path),
     help=f"The file to write.  [default: DIR/report.html, or for several runs ./{_COMPARISON}]",
 )
-def report(directories: Sequence[Path], out: Path | None) -> None:
+@no_tasks_option
+def report(directories: Sequence[Path], out: Path | None, no_tasks: bool) -> None:
     """Write the report of one run, or of several, as one HTML page.
 
     It has the curves of the main metrics, each layer's expert load, a timeline, and the best and worst recent rollouts.
@@ -108,7 +109,7 @@ def report(directories: Sequence[Path], out: Path | None) -> None:
 
     distinct = {directory.resolve(): directory for directory in directories}
     histories = [open_history(directory) for directory in distinct.values()]
-    page = render_report(histories, warn)
+    page = render_report(histories, warn, loads_tasks=not no_tasks)
     if out is None:  # Printed below, so spelt as the user spelt DIR.
         out = directories[0] / histories[0].run_dir.report.name if len(histories) == 1 else Path(_COMPARISON)
     with explaining_os_errors("write the report"):

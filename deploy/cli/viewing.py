@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from deploy.cli.options import no_tasks_option
 from deploy.cli.reading import print_lines, warn
 
 
@@ -19,11 +20,7 @@ from deploy.cli.reading import print_lines, warn
     multiple=True,
     help="Answer to this host name too, such as a proxy's. localhost and IP addresses are always allowed.",
 )
-@click.option(
-    "--no-tasks",
-    is_flag=True,
-    help="Do not load the runs' environments, which runs their code. Expected answers are then left out.",
-)
+@no_tasks_option
 def view(directories: Sequence[Path], host: str, port: int, allowed_hosts: Sequence[str], no_tasks: bool) -> None:
     """Browse the curves and rollouts of finished and live runs.
 

@@ -22,6 +22,7 @@ from deploy.inspection.marks import find_marks
 from deploy.inspection.report_charts import RunCurves, chart_rules, run_charts
 from deploy.inspection.report_rollouts import best_and_worst, readable_groups
 from deploy.inspection.report_timeline import timeline_lanes
+from deploy.inspection.run_names import short_names
 from deploy.inspection.timeline import timeline
 from deploy.inspection.views import Json
 from schemas.config.run import RunConfig
@@ -48,10 +49,10 @@ class _Run:
     rollouts: dict[str, list[Json]]
 
 
-def render_report(histories: Sequence[History], warn: Warn) -> str:
-    names = _short_names([history.run_dir.path for history in histories])
+def render_report(histories: Sequence[History], warn: Warn, *, loads_tasks: bool) -> str:
+    names = short_names([history.run_dir.path for history in histories])
     runs = [
-        _read_run(history, name, _once_each(warn, f"{name}: " if len(names) > 1 else ""))
+        _read_run(history, name, _once_each(warn, f"{name}: " if len(names) > 1 else ""), loads_tasks=loads_tasks)
         for name, history in zip(names, histories, strict=True)
     ]
     curves = [run.curves for run in runs]
@@ -69,21 +70,12 @@ def render_report(histories: Sequence[History], warn: Warn) -> str:
     )
 
 
-def _short_names(paths: Sequence[Path]) -> list[str]:
-    """Name each directory by as many of its last parts as it takes to tell them all apart."""
-    for length in range(1, max(len(path.parts) for path in paths)):
-        names = [str(Path(*path.parts[-length:])) for path in paths]
-        if len(set(names)) == len(names):
-            return names
-    return [str(path) for path in paths]
-
-
 def _once_each(warn: Warn, prefix: str) -> Warn:
     """Several parts of the page may read the same damaged record."""
     return cache(lambda message: warn(prefix + message))
 
 
-def _read_run(history: History, name: str, warn: Warn) -> _Run:
+def _read_run(history: History, name: str, warn: Warn, *, loads_tasks: bool) -> _Run:
     entries, steps = list(timeline(history, warn)), history.steps[-_RECENT_STEPS:]
     groups, config = readable_groups(history, steps, warn), _steered_config(history, warn)
     return _Run(
@@ -95,7 +87,7 @@ def _read_run(history: History, name: str, warn: Warn) -> _Run:
         evaluation=_last_evaluation(entries),
         load=expert_load(history, [outcome.finished for outcome in groups]),
         timeline=timeline_lanes(entries),
-        rollouts=best_and_worst(history, groups, warn),
+        rollouts=best_and_worst(history, groups, warn, loads_tasks=loads_tasks),
     )
 
 

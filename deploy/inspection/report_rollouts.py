@@ -23,7 +23,7 @@ def readable_groups(history: History, steps: Sequence[int], warn: Warn) -> list[
     return groups
 
 
-def best_and_worst(history: History, groups: list[Outcome], warn: Warn) -> dict[str, list[Json]]:
+def best_and_worst(history: History, groups: list[Outcome], warn: Warn, *, loads_tasks: bool) -> dict[str, list[Json]]:
     """Choose at most one rollout from a group for each list, as a group's rollouts tend to be alike."""
     tokenizer = load_backend_tokenizer(history.config.model, warn, loss="showing ids and no text")
     decode = decoder_of(tokenizer)
@@ -37,7 +37,7 @@ def best_and_worst(history: History, groups: list[Outcome], warn: Warn) -> dict[
 
     chosen = {"Best": ranked(-1), "Worst": ranked(1)}
     try:
-        tasks = TaskLookup(history.run_dir, tokenizer, warn)
+        tasks = TaskLookup(history.run_dir, tokenizer, warn) if loads_tasks else None
     except RollbusError as error:
         warn(f"leaving out the expected answers: {error}")
         tasks = None

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from deploy.inspection.run_names import short_names
 from schemas.errors import RunError
 from schemas.runtime.run_dir import RunDir
 
@@ -14,7 +15,7 @@ def find_runs(directories: Sequence[Path]) -> dict[str, RunDir]:
     paths = list(dict.fromkeys(path.resolve() for directory in directories for path in _runs_in(directory)))
     if len(paths) > MAX_RUNS:
         raise RunError(f"these are {len(paths)} runs, and at most {MAX_RUNS} can be viewed at once")
-    return {_shortest_name(path, paths): RunDir(path) for path in paths}
+    return dict(zip(short_names(paths), map(RunDir, paths), strict=True))
 
 
 def _runs_in(directory: Path) -> list[Path]:
@@ -34,12 +35,3 @@ def _runs_in(directory: Path) -> list[Path]:
 def _is_a_run(path: Path) -> bool:
     run_dir = RunDir(path)
     return run_dir.holds_a_run or run_dir.recording.exists() or run_dir.evaluations.exists()
-
-
-def _shortest_name(path: Path, paths: Sequence[Path]) -> str:
-    """The directory's name, with as many of its parents as tell it from the others."""
-    others = [other for other in paths if other != path]
-    length = 1
-    while any(other.parts[-length:] == path.parts[-length:] for other in others):
-        length += 1
-    return str(Path(*path.parts[-length:])).encode(errors="replace").decode()

@@ -105,6 +105,7 @@ def test_a_rollout_has_its_tasks_answer_as_text_unless_the_task_has_changed(tmp_
 
     worst = text(cards(report(run.path))["Worst rollouts"])
     assert worst.endswith("reward 0 acc 0.25, step 1, sums task 3, group 0, rollout 1 33= 7 expected answer <b>6</b>")
+    assert "expected answer" not in report(run.path, "--no-tasks")
 
     run.write_tasks(TASKS)
     result = CliRunner().invoke(main, ["report", str(run.path)])
