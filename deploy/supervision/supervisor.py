@@ -190,6 +190,7 @@ class Supervisor:
 
     async def _wait_for_prerequisites(self, spec: ProcessSpec) -> None:
         deadline = time.monotonic() + self._config.startup_timeout_s
+        earlier: dict[str, Fault] = {}
         while True:
             answers = await asyncio.gather(*map(self._prober.check, spec.after.values()))
             faults = {name: fault for name, fault in zip(spec.after, answers, strict=True) if fault}
@@ -197,10 +198,13 @@ class Supervisor:
                 return
             self.starting[spec.name] = f"waiting for {', '.join(faults)}"
             if time.monotonic() > deadline:
+                # A prerequisite is killed at about this time too, and its silence would then hide what was wrong.
+                faults = {name: earlier.get(name, fault) for name, fault in faults.items()}
                 raise RunError(
                     f"{spec.name} waited {self._config.startup_timeout_s:g} s (supervisor.startup_timeout_s) for "
                     + ", ".join(f"{name} ({fault.text})" for name, fault in faults.items())
                 )
+            earlier = faults
             await asyncio.sleep(_STARTING_POLL_S)
 
     async def _run_once(self, spec: ProcessSpec, tasks: TaskWatch) -> ProcessExit:
