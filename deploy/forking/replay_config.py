@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from bus.recording.config_history import ConfigHistory, train_alike
 from bus.recording.reader import Recording
 from bus.recording.segments import FORMAT, segment_and_offset
 from deploy.console.trained_steps import counted, step_range
+from deploy.forking.moved_files import after_any_move
 from deploy.startup.code_checksums import code_checksums
 from schemas.config.bus import RecordingConfig
 from schemas.config.keep_models import KeepModelsConfig
@@ -65,25 +65,14 @@ def cost_lines(recording: Recording, replays: list[PlannedReplay], *, on_gpus: b
         yield "with the CPU and the packages that first trained them, the result is exact"
 
 
-def has_moved(then: object, now: object) -> bool:
-    """Whether two values of a setting name the same file in two folders, of which the first no longer has it."""
-    if not (isinstance(then, str) and isinstance(now, str) and Path(then).is_absolute()):
-        return False
-    file = then.rpartition(":")[0] if ".py:" in then else then
-    return Path(then).name == Path(now).name and not Path(file).exists()
-
-
 def _replay_config(recorded: RunConfig, fork: RunConfig) -> RunConfig:
     """What decides an update is as it was `recorded`. Where and how that is computed is as in the `fork`."""
     then, now = recorded.trainer, fork.trainer
     trainer = {key: getattr(now, key) for key in (*_ROUNDING, *_MEMORY)}
-    if has_moved(then.loss.type, now.loss.type):
-        trainer["loss"] = then.loss.model_copy(update={"type": now.loss.type})
-    if has_moved(then.loop, now.loop):
-        trainer["loop"] = now.loop
+    trainer["loss"] = then.loss.model_copy(update={"type": after_any_move(then.loss.type, now.loss.type)})
+    trainer["loop"] = after_any_move(then.loop, now.loop)
     packer = fork.packer.model_dump(include={"processes", "memory_bytes"})
-    if has_moved(recorded.packer.advantage, fork.packer.advantage):
-        packer["advantage"] = fork.packer.advantage
+    packer["advantage"] = after_any_move(recorded.packer.advantage, fork.packer.advantage)
     if not then.loop:  # Samples must be truncated where they were.
         packer["max_tokens"] = math.ceil(recorded.max_sample_tokens / now.context_parallel)
     return recorded.model_copy(

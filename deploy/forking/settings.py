@@ -9,7 +9,7 @@ import tomli_w
 
 from bus.recording.config_history import ConfigHistory
 from deploy.forking.cut import Cut
-from deploy.forking.replay_config import has_moved
+from deploy.forking.moved_files import after_any_move, has_moved
 from deploy.startup.code_checksums import earlier_checksums
 from deploy.startup.differences import Difference
 from schemas.config.loading import dump_config, dump_shareable_config, load_config, parse_config
@@ -117,8 +117,8 @@ def _undone(present: Table, *, then: Table, latest: Table) -> Table:
             table[key] = _undone(value, then=old, latest=new)
         elif old is None:
             table.pop(key, None)
-        elif old != new and not has_moved(old, value):
-            table[key] = old
+        elif old != new:
+            table[key] = after_any_move(old, value)
     return table
 
 

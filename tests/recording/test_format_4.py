@@ -9,6 +9,7 @@ import pytest
 
 from bus.recording.index import Index
 from bus.recording.reader import Recording
+from schemas.config.loading import load_config
 from schemas.events import Rewound, RosterChanged
 from schemas.runtime.run_dir import RunDir
 from tests.deploy.launching import assert_whole, read_metrics, rollbus
@@ -63,6 +64,12 @@ def test_its_rollouts_name_their_engines_and_their_tasks(recording, tmp_path):
 def test_rescoring_finds_the_steps_from_before_its_reward_was_changed(recording):
     assert json.loads(rollbus("rescore", recording, "--json"))["first_step"] == 1
     assert json.loads(rollbus("rescore", recording, "--json", "--from", 5))["first_step"] is None
+
+
+def test_a_fork_from_before_its_reward_was_changed_finds_the_old_function_where_the_file_is_now(recording, tmp_path):
+    rollbus("fork", recording, "--step=4", "--out", tmp_path / "fork", "--no-run")
+
+    assert load_config(tmp_path / "fork" / "config.toml").env["b"].reward == f"{recording}/reward.py:below"
 
 
 @pytest.mark.runs
