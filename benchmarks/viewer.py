@@ -16,8 +16,7 @@ import click
 import psutil
 from playwright.sync_api import Browser, sync_playwright
 
-from benchmarks.history.building import Shape, build
-from benchmarks.history.measuring import command
+from benchmarks.history.building import Shape, build, record_seed
 from benchmarks.meter import peak_bytes
 from schemas.runtime.run_dir import RunDir
 
@@ -59,11 +58,9 @@ def main(steps: int, groups: int, drops: bool) -> None:
 
 def _build_history(root: Path, steps: int, groups: int, drops: bool) -> RunDir:
     """The demo's first step over and over. The run once went back to its middle, which superseded many groups."""
-    settings = ["max_steps=1", "bus.spill_bytes=0", "inference.server.port=0", "inference.backend_port=0"]
-    command("demo", "--out", root / "seed", *(f"--set={each}" for each in settings))
     middle = steps // 2
     rewind = min(middle + _UNDONE_STEPS, steps), middle
-    return build(RunDir(root / "seed"), root / "run", Shape(steps, groups, drops, {middle}, rewind))
+    return build(record_seed(root / "seed"), root / "run", Shape(steps, groups, drops, {middle}, rewind))
 
 
 @contextmanager

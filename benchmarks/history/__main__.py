@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from benchmarks.history import measuring
-from benchmarks.history.building import Shape, build
+from benchmarks.history.building import Shape, build, record_seed
 from benchmarks.history.measuring import Cost, command
 from schemas.runtime.run_dir import RunDir
 
@@ -30,9 +30,7 @@ def main(steps: tuple[int, int], groups: int, unsaved: int) -> None:
     """Print CPU seconds and peak megabytes, and exit 1 if a bound of docs/reliability.md is passed."""
     missed = []
     with tempfile.TemporaryDirectory(prefix="rollbus-benchmark-") as folder:
-        root, seed = Path(folder), RunDir(Path(folder) / "seed")
-        settings = ["max_steps=1", "bus.spill_bytes=0", "inference.server.port=0", "inference.backend_port=0"]
-        command("demo", "--out", seed.path, *(f"--set={each}" for each in settings))
+        root, seed = Path(folder), record_seed(Path(folder) / "seed")
         for drops in False, True:
             variant = "half dropped" if drops else "none dropped"
             short, long = (dict(_costs(seed, root / "run", count, groups, drops)) for count in steps)

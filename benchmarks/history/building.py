@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from benchmarks.history.measuring import command
 from bus.ledger import Ledger
 from bus.recording.history import History, Outcome
 from bus.recording.reader import Recording
@@ -37,6 +38,13 @@ class Shape:
     checkpoints: Container[int]
     rewind: tuple[int, int] | None = None
     """After the first of these steps, the run goes back to the second, once."""
+
+
+def record_seed(out: Path) -> RunDir:
+    """Run the demo's first step, for `build` to repeat."""
+    settings = ["max_steps=1", "bus.spill_bytes=0", "inference.server.port=0", "inference.backend_port=0"]
+    command("demo", "--out", out, *(f"--set={each}" for each in settings))
+    return RunDir(out)
 
 
 def build(seed_run: RunDir, out: Path, shape: Shape) -> RunDir:

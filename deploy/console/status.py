@@ -8,6 +8,7 @@ from deploy.console.reward_trend import read_recent_rewards
 from deploy.console.waits import START_PATIENCE_S, is_still_loading, patience_after
 from schemas.errors import RunError
 from schemas.runtime.live import (
+    STALE_HEARTBEAT_S,
     HeartbeatRecord,
     ProcessEntry,
     Progress,
@@ -19,8 +20,6 @@ from schemas.runtime.live import (
 )
 from schemas.runtime.run_dir import RunDir
 from schemas.runtime.shared_files import file_system_time
-
-_STALE_HEARTBEAT_S = 60
 
 
 class Status(msgspec.Struct, frozen=True, kw_only=True):
@@ -107,5 +106,5 @@ def _waits(beating: dict[str, HeartbeatRecord]) -> dict[str, str]:
 def _beating(run_dir: RunDir) -> dict[str, HeartbeatRecord]:
     if not (heartbeats := read_heartbeats(run_dir)):
         return {}
-    oldest = file_system_time(run_dir.live) - _STALE_HEARTBEAT_S
+    oldest = file_system_time(run_dir.live) - STALE_HEARTBEAT_S
     return {name: beat for name, (beat, written) in heartbeats.items() if written > oldest}

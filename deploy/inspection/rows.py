@@ -13,7 +13,7 @@ from bus.recording.reader import Warn
 from deploy.inspection.dropped import read_dropped
 from deploy.inspection.task_lookup import GivenText, TaskLookup, TaskText
 from deploy.inspection.views import decoder_of, load_backend_tokenizer
-from schemas.columns import TOKENS, Columns, Ragged
+from schemas.columns import TOKENS, Columns, Ragged, dense
 from schemas.config.loading import load_config
 from schemas.dropped_payload import DroppedGroup, Passage
 from schemas.errors import PayloadError, RecordingError, RunError
@@ -221,11 +221,18 @@ def _read_tokens(history: History, group: GroupFinished) -> list[int]:
     return _token_ids(decode_columns(group, history.files.read(group.payload, 0)))
 
 
-def _token_ids(columns: Columns) -> list[int]:
+def has_valid_tokens(columns: Columns) -> bool:
+    """Whether a tokenizer could decode them. A group that a packer dropped as malformed may have anything."""
     tokens = columns.get(TOKENS.name)
-    if tokens is None or isinstance(tokens, Ragged) or tokens.dtype.kind != "i" or tokens.min(initial=0) < 0:
+    if tokens is None or isinstance(tokens, Ragged):
+        return False
+    return bool(tokens.dtype == TOKENS.dtype and tokens.min(initial=0) >= 0)
+
+
+def _token_ids(columns: Columns) -> list[int]:
+    if not has_valid_tokens(columns):
         raise PayloadError("a payload holds no valid tokens")
-    ids: list[int] = tokens.tolist()
+    ids: list[int] = dense(columns, TOKENS).tolist()
     return ids
 
 

@@ -13,7 +13,7 @@ from bus.recording.fates import Fate
 from bus.recording.history import History, StoredSample
 from bus.recording.reader import Warn
 from deploy.inspection.dropped import read_dropped
-from deploy.inspection.rows import GroupRows, RowMaker
+from deploy.inspection.rows import GroupRows, RowMaker, has_valid_tokens
 from deploy.inspection.task_lookup import TaskLookup
 from deploy.viewer.conversation import ConversationReader
 from producers.chat.formats import FORMATS
@@ -118,9 +118,9 @@ def read_samples(history: History, group: GroupFinished) -> list[list[StoredSamp
         raise PayloadError(f"group {group.group} has an empty payload")
     rollouts = history.samples(group)
     for stored in chain.from_iterable(rollouts):
-        tokens, logprobs = stored.columns.get(TOKENS.name), stored.columns.get(LOGPROBS.name)
-        if tokens is None or isinstance(tokens, Ragged) or tokens.dtype != TOKENS.dtype or tokens.min(initial=0) < 0:
+        if not has_valid_tokens(stored.columns):
             raise PayloadError(f"group {group.group} has no valid tokens")
+        logprobs = stored.columns.get(LOGPROBS.name)
         if logprobs is None or isinstance(logprobs, Ragged):
             raise PayloadError(f"group {group.group} has no valid logprobs")
     return rollouts

@@ -19,10 +19,9 @@ from schemas.config.loading import load_config
 from schemas.config.run import RunConfig
 from schemas.errors import RollbusError, RunError
 from schemas.events import RunFinished
-from schemas.runtime.live import read_heartbeats
+from schemas.runtime.live import STALE_HEARTBEAT_S, read_heartbeats
 from schemas.runtime.run_dir import RunDir
 
-_STALE_HEARTBEAT_S = 60
 _RETRY_S = 10
 _MOST_WARNINGS = 20
 
@@ -112,7 +111,7 @@ class WatchedRun:
         if snapshot.problem:
             return "unreadable"
         # `rollbus status` is surer, but it takes the launcher's lock and writes a file to learn the file server's time.
-        if any(written > time.time() - _STALE_HEARTBEAT_S for _, written in read_heartbeats(self.run_dir).values()):
+        if any(written > time.time() - STALE_HEARTBEAT_S for _, written in read_heartbeats(self.run_dir).values()):
             return "running"
         curves = snapshot.caches.curves
         if snapshot.history is None:

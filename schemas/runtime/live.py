@@ -13,6 +13,9 @@ from schemas.runtime.files import write_atomically
 from schemas.runtime.run_dir import RunDir
 from schemas.runtime.shared_files import forget_misses
 
+STALE_HEARTBEAT_S = 60
+"""To those who only look at a run, a service whose heartbeat is older than this has gone."""
+
 
 class EngineAddress(msgspec.Struct, frozen=True):
     name: str

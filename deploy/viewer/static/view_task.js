@@ -47,30 +47,26 @@ export function taskView() {
       evaluations.length > 0 && [el("h2", {}, "Evaluations"), evaluationTable(evaluations, evaluationLink)],
     );
 
-    let rows = [];
     let described = null;
-    const describe = async () => {
+    const showAttempts = async (rows) => {
+      drawCurve(rows);
       const latest = evaluations.at(-1);
       const source = rows.length ? { group: rows.at(-1).group } : latest && { evaluation: latest.step };
       if (!source || described === JSON.stringify(source)) return;
       described = JSON.stringify(source);
       fill(facts, taskText(await ask("attempt", { ...place, ...source }, signal)));
     };
-    if (!isTrained) fill(trained);
-    else {
-      for await (const found of search(
-        { ...place, first: run.first_step, limit: MOST_GROUPS, previews: true },
-        signal,
-      )) {
-        rows = found.rows;
-        const groups = rows.length > 0 && groupTable(run, rows, { sortable: false });
+    if (isTrained) {
+      const query = { ...place, first: run.first_step, limit: MOST_GROUPS, previews: true };
+      for await (const found of search(query, signal)) {
+        const groups = found.rows.length > 0 && groupTable(run, found.rows, { sortable: false });
         fill(trained, el("h2", {}, "Training"), searchStatus(found, run.first_step, run.last_step), groups);
-        drawCurve(rows);
-        await describe();
+        await showAttempts(found.rows);
       }
+    } else {
+      fill(trained);
+      await showAttempts([]);
     }
-    drawCurve(rows);
-    await describe();
     if (!described) fill(facts, notice("The run has neither sampled nor evaluated this task."));
   }
 
