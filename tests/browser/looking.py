@@ -16,9 +16,15 @@ def chart(page, metric):
 
 def point_at_step(page, metric, step, last_step):
     """Move the mouse to a step of a chart that shows the steps from 0 to `last_step`."""
-    area = chart(page, metric).locator(".u-over")
-    area.scroll_into_view_if_needed()
-    box = area.bounding_box()
+    figure = chart(page, metric)
+    expect(figure.locator(".u-over")).to_be_visible()
+    # A live run's redraw replaces the plot and keeps the figure, so the plot is found and measured in one go.
+    box = figure.evaluate(
+        """figure => {
+            figure.scrollIntoView({ block: "nearest" });
+            return figure.querySelector(".u-over").getBoundingClientRect().toJSON();
+        }"""
+    )
     page.mouse.move(box["x"] + (box["width"] - 2) * step / last_step + 1, box["y"] + box["height"] / 2)
 
 

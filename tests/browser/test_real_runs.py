@@ -83,6 +83,7 @@ def test_a_live_fork_is_followed_without_reloading_and_compared_with_its_parent(
         expect(mended).to_contain_text("running")
         expect(mended).to_contain_text(f"finished, step {LAST_STEP} of {LAST_STEP}")
     assert training.returncode == 0
+    expect(page.locator("main")).to_have_attribute("aria-busy", "false")
 
     def readout(step):
         entropies = {name: read_metrics(runs / name)[step - 1]["entropy"] for name in ("parent", "mended")}
