@@ -22,7 +22,8 @@ _COMPARISON = "comparison.html"
 def audit(directory: Path, as_json: bool) -> None:
     """Check that no group was lost or trained twice.
 
-    Exits 1, with the reasons, unless opened = trained + dropped + pending in the recording.
+    Exits 1, with the reasons, unless opened = trained + dropped + pending in the recording. A step and its groups count
+    as trained once a packer has committed the step, so a live or stopped run may show more steps than its metrics.
     """
     from dataclasses import asdict
 

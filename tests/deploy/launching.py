@@ -59,12 +59,13 @@ def rollbus(*arguments, code=0):
     return result.stdout if code == 0 else result.output
 
 
-def assert_whole(run, steps):
-    """The books balance, and each step was trained once."""
+def assert_whole(run, steps, *, ahead=0):
+    """The books balance, and each step was trained once. Up to `ahead` later steps may be committed and not trained."""
     books = json.loads(rollbus("audit", run.out, "--json"))
     assert [line["step"] for line in run.metrics] == list(range(1, steps + 1))
-    assert (books["steps"], books["trained_twice"]) == (steps, 0)
-    assert books["opened"] == books["trained"] + sum(books["dropped"].values()) + books["pending"]
+    assert steps <= books["steps"] <= steps + ahead, books
+    assert books["trained_twice"] == 0, books
+    assert books["opened"] == books["trained"] + sum(books["dropped"].values()) + books["pending"], books
     return books
 
 

@@ -34,7 +34,8 @@ def test_a_stopped_run_keeps_its_steps_and_a_resume_that_the_trainer_refuses_kee
     assert saved >= signalled_at
     assert run.output.endswith(f"saved through step {saved}: {RunDir(run.out).checkpoint(saved)}\n")
     assert "out of rotation" not in run.output
-    assert_whole(run, saved)
+    # The packer works until it is stopped, and the weights of `saved` let it commit max_policy_lag + 1 more steps.
+    assert_whole(run, saved, ahead=2)
 
     before = read_settings_files(RunDir(run.out))
     (run.out.parent / "loop.py").write_text("def train(config, session):\n    pass\n")
