@@ -93,11 +93,9 @@ def names_in(cell):
 
 
 def hint_for(framework, key):
-    """What the error for an unknown key says of this one. A key that rollbus has too gets no error."""
+    """What the error for an unknown key says of this one."""
     if framework == "verl" and key.startswith(("actor.", "rollout.", "model.")):
         key = f"actor_rollout_ref.{key}"
-    if key in KNOWN:
-        return ""
     (message,) = describe_unknown(key, 1, {})
     return message.partition(" (")[2]
 
@@ -127,18 +125,14 @@ def test_every_rollbus_metric_in_the_migration_guide_is_a_documented_one():
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_the_migration_guide_agrees_with_the_errors_for_unknown_keys(framework):
-    hinted = 0
     for theirs, ours, _ in rows_under(f"{framework} key", "rollbus key"):
-        for key in names_in(theirs):
-            if hint := hint_for(framework, key):
-                hinted += 1
-                assert not hint.startswith("not supported"), key
-                assert any(name in hint for name in names_in(ours)), (key, hint)
+        for key in set(names_in(theirs)) - KNOWN:  # A key that rollbus has too gets no error.
+            hint = hint_for(framework, key)
+            assert not hint.startswith("not supported"), key
+            assert any(name in hint for name in names_in(ours)), (key, hint)
     for theirs, _ in rows_under(f"{framework} key", "In rollbus"):
-        for key in names_in(theirs):
-            assert not hint_for(framework, key).startswith(("set", "did you mean")), key
-
-    assert hinted > 25
+        for key in set(names_in(theirs)) - KNOWN:
+            assert hint_for(framework, key).startswith("not supported"), key
 
 
 def declared_fields(package, file, name):

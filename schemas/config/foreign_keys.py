@@ -40,7 +40,7 @@ _SAME = {
     "packer.pad_multiple": "pad_to_multiple_of",
     "packer.drop_no_signal": "filter_groups.enable online_difficulty_filtering",
     "trainer.lr": "lr learning_rate",
-    "trainer.betas": "betas adam_beta1 adam_beta2",
+    "trainer.betas": "betas adam_beta1 adam_beta2 optim.betas1 optim.betas2",
     "trainer.eps": "adam_epsilon optim.eps",
     "trainer.max_grad_norm": "grad_clip clip_grad optim.max_norm",
     "trainer.warmup_steps": "lr_warmup_steps",
@@ -60,6 +60,7 @@ _SAME = {
     "trainer.lora.alpha": "lora_alpha lora.alpha",
     "trainer.loss.clip_low": "clip_ratio_low epsilon_low",
     "trainer.loss.clip_high": "clip_ratio_high epsilon_high eps_clip_high",
+    "trainer.loss.max_divergence": "dppo_mask_low dppo_mask_high",
     "trainer.loss.entropy_bonus": "entropy_coeff entropy_coef",
     "trainer.loss.kl_coef": "kl_loss_coef",
     "trainer.loss.distill_coef": "distillation_loss_coef opd_kl_coef",
@@ -74,6 +75,7 @@ _SAME = {
     "inference.parallel.tensor": "rollout.tensor_model_parallel_size vllm_tensor_parallel_size "
     "inference.tensor_parallel_size vllm.tensor_parallel_size rollout_num_gpus_per_engine parallel.tp",
     "inference.parallel.data": "parallel.dp rollout.data_parallel_size vllm.data_parallel_size",
+    "inference.parallel.expert": "vllm.enable_expert_parallel",
     "inference.external.url": "vllm_server_base_url",
     "monitor.wandb.project": "project_name wandb_project wandb.project",
     "monitor.wandb.name": "experiment_name run_name wandb.name",
@@ -82,6 +84,17 @@ _SAME = {
 
 _DIFFERENT = {
     "set `packer.groups_per_step`, which counts tasks; a step has `rollouts.group_size` rollouts of each": "batch_size",
+    "set `packer.groups_per_step`, which counts tasks and not completions": "generation_batch_size",
+    "set `packer.max_policy_lag`, where 0 is synchronous": "trainer_mode",
+    "set `rollouts.max_groups_in_flight`, which counts groups for each worker": "concurrency.max_inflight",
+    "set `trainer.updates_per_step`, which counts updates and not micro-batches": "steps_per_generation",
+    "set `trainer.replicas`, which is the number of copies and not the ranks of each": "fsdp_size",
+    "set `trainer.min_lr_fraction`, which is a fraction of `trainer.lr`": "scheduler.min_lr",
+    "set `trainer.activation_checkpointing` to true": "model.ac",
+    "set `trainer.skip_zero_advantages` to save their compute, or `packer.drop_no_signal` to replace such "
+    "groups": "filter_zero_advantages",
+    'set `model.dtype` to "bfloat16"': "bf16",
+    "set `inference.weight_transfer`": "weight_broadcast.type",
     "set `packer.max_policy_lag` for how far workers run ahead, and `packer.late_groups` and `packer.max_late_lag` "
     "for slow groups": "max_off_policy_steps max_off_policy_threshold",
     "set `trainer.updates_per_step`, which is the number of updates in a step and not their size": "ppo_mini_batch_size "
@@ -95,7 +108,7 @@ _DIFFERENT = {
     "set `trainer.loss.kl_estimator` to k3 or unbiased": "kl_loss_type use_bias_correction_kl",
     "set `trainer.loss.aggregation` to token_mean, sample_mean or constant": "loss_agg_mode calculate_per_token_loss",
     "set `trainer.loss.max_ratio`, which caps both the clipped ratio and the weight for the sampler": "clip_ratio_c "
-    "eps_clip_c tis_clip rollout_is_threshold",
+    "eps_clip_c tis_clip rollout_is_threshold vllm_importance_sampling_clip_max delta",
     "set `teacher.name` or `teacher.url`, and `trainer.loss.distill_coef` above 0": "use_opd opd_type",
     "set `packer.advantage` and `trainer.loss`, and `teacher` to distil": "algo.type",
     "set `packer.drop_no_signal` to true": "dynamic_sampling_filter_path",
@@ -134,7 +147,7 @@ _DIFFERENT = {
 _UNSUPPORTED = {
     "": "min_p repetition_penalty presence_penalty frequency_penalty min_tokens ignore_eos lora_dropout lora.dropout "
     "sync_ref_model top_entropy_quantile router_aux_loss_coef trust_remote_code param_offload "
-    "pipeline_model_parallel_size sequence_parallel oversampling_factor",
+    "pipeline_model_parallel_size sequence_parallel oversampling_factor off_policy_mask_threshold use_adaptive_entropy",
     "each rollout is trained on once": "ppo_epochs num_iterations",
     "a run's length is `max_steps`": "total_epochs num_train_epochs num_epochs epochs",
     "micro-batches are packed by tokens, up to `packer.max_tokens`": "micro_batch_size ppo_micro_batch_size "
@@ -144,15 +157,20 @@ _UNSUPPORTED = {
     "kl_ctrl.kl_coef kl_ctrl.type",
     "prompts are neither cut nor filtered; `inference.max_model_len` bounds prompt and reply together": "max_prompt_length "
     "filter_overlong_prompts data.truncation",
-    "the loss always corrects for the sampler, up to `trainer.loss.max_ratio`": "use_tis rollout_is bypass_mode",
+    "the loss always corrects for the sampler, up to `trainer.loss.max_ratio`": "use_tis rollout_is bypass_mode "
+    "vllm_importance_sampling_mode",
+    "no loss penalises the log ratio to the engine; `trainer.loss.kl_coef` is towards the starting model": "kl_tau",
+    "a step is `packer.groups_per_step` groups, whatever their tokens": "token_batch_size",
+    "the built-in length penalty is `env.NAME.overlong_penalty`": "algo.length_penalty",
+    "only `trainer.offload_optimizer` offloads": "ac_offloading fsdp_cpu_offload",
     "there is no critic": "lam critic_warmup vf_coef cliprange_value",
-    "the optimiser is AdamW": "optimizer optim.type",
+    "the optimiser is AdamW": "optimizer optim optim.type",
     "the trainer has no tensor parallelism": "tensor_model_parallel_size model.tp",
     "engines and the trainer run at the same time": "colocate hybrid_engine vllm_mode",
     "there is always an evaluation before the first step": "val_before_train eval_on_start",
     "evaluations sample with `sampling` but for `eval.temperature`": "eval_top_p eval_max_response_len eval.top_p "
     "eval.top_k eval.max_tokens eval.sampling.max_completion_tokens val_kwargs.top_p val_kwargs.top_k val_kwargs.do_sample",
-    "rewards come in parts from one function, which adds them up": "reward_weights",
+    "rewards come in parts from one function, which adds them up": "reward_weights multi_objective_aggregation",
     "an environment counts its own turns": "max_turns max_assistant_turns max_tool_calling_iterations rollouts.max_steps",
     "models take text only": "image_key video_key",
 }
