@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from deploy.estimate.shape import Attention, Layer, ModelShape, Recurrence, Weight
 from schemas.errors import ModelError
-from schemas.model.hf_config import Settings, expert_count, experts_per_token
+from schemas.model.hf_config import LAYER_COUNTS, Settings, expert_count, experts_per_token
 from schemas.model.quantisation import quantisation_of_config
 
 EXACT_FAMILIES = (
@@ -38,8 +38,8 @@ class _Reader:
         self._experts = expert_count(settings)
 
     def shape(self) -> ModelShape:
-        vocab, layers = self._size("vocab_size"), self._size("num_hidden_layers", "num_layers", "n_layers", "n_layer")
-        top_k = experts_per_token(self._settings.get("ffn_config") or self._settings) if self._experts else 0
+        vocab, layers = self._size("vocab_size"), self._size(*LAYER_COUNTS)
+        top_k = experts_per_token(self._settings) if self._experts else 0
         if layers > _MOST_LAYERS or self._heads > self._hidden:
             raise ValueError(f"it has {layers} layers, and {self._heads} heads in a width of {self._hidden}")
         if self._experts and not 0 < top_k <= self._experts:

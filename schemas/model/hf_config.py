@@ -7,6 +7,7 @@ from typing import Any
 from schemas.errors import ModelError
 
 Settings = dict[str, Any]
+LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layers", "n_layer")
 _EXPERT_COUNTS = ("num_experts", "moe_num_experts", "n_routed_experts", "num_local_experts")
 _TOP_KS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k", "top_k")
 
@@ -34,14 +35,14 @@ def expert_id_count(settings: Settings) -> int:
 
 def experts_per_token(settings: Settings) -> int:
     """Return how many experts a router chooses for each token, or 0 if the config does not give it."""
-    return _first_count(settings, _TOP_KS)
+    return _first_count(settings.get("ffn_config") or settings, _TOP_KS)
 
 
 def route_bytes(settings: Settings) -> int:
     """Return the size of one token's routes over all decoder layers. It is 0 if the config does not give it."""
-    experts = expert_count(settings)
-    width = 2 if experts > 256 else 1 if experts else 0
-    return _first_count(settings, ("num_hidden_layers",)) * experts_per_token(settings) * width
+    ids = expert_id_count(settings)
+    width = 2 if ids > 256 else 1 if ids else 0
+    return _first_count(settings, LAYER_COUNTS) * experts_per_token(settings) * width
 
 
 def _first_count(settings: Settings, names: tuple[str, ...]) -> int:

@@ -3,7 +3,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from schemas.errors import ModelError
-from schemas.model.hf_config import expert_count
+from schemas.model.hf_config import expert_count, route_bytes
 from schemas.model.moe_blocks import capture_routes, moe_layout
 from schemas.routed_experts import MoeLayout
 from tests.tiny_models import random_tokens, tiny_model
@@ -72,6 +72,20 @@ def test_the_layout_counts_the_configs_experts_and_the_ids_that_run_none(family,
 
     assert expert_count(model.config.to_dict()) == 8
     assert moe_layout(model).num_experts == ids
+
+
+@pytest.mark.parametrize(
+    ("settings", "size"),
+    [
+        ({"num_hidden_layers": 10, "num_experts": 256, "num_experts_per_tok": 8}, 80),
+        ({"num_layers": 10, "n_routed_experts": 256, "zero_expert_num": 128, "moe_topk": 12}, 240),
+        ({"n_layers": 10, "ffn_config": {"moe_num_experts": 16, "moe_top_k": 4}}, 40),
+        ({"num_hidden_layers": 10, "top_k": 50}, 0),
+    ],
+    ids=["one byte", "ids that run no expert need a second byte", "nested", "dense"],
+)
+def test_the_size_of_a_tokens_routes_is_read_from_the_config(settings, size):
+    assert route_bytes(settings) == size
 
 
 def test_a_config_that_gives_another_number_of_experts_than_the_routers_is_refused():
