@@ -95,6 +95,13 @@ class RowMaker:
             return self._finished(history, fate, fate.result)
         return self._given_up(history, fate, fate.result)
 
+    def task_of_group(self, history: History, fate: Fate) -> TaskText:
+        """The task as `of_group` gives it. A finished group's tokens are read only if no checksum vouches for it."""
+        if isinstance(group := fate.result, GroupFinished):
+            return self._task_of(group, lambda: self._given_text(self._rollout_rows(history, fate, group)))
+        rows = self._given_up(history, fate, group)
+        return TaskText(rows.prompt, rows.answer, rows.fields)
+
     def of_evaluation(self, summary: Evaluated) -> Iterator[GroupRows]:
         try:
             for result in read_results(self._run_dir, summary.step):
@@ -107,6 +114,11 @@ class RowMaker:
             self._warn(f"{gap}: {count:,}; the first because {self._first_problem[gap]}")
 
     def _finished(self, history: History, fate: Fate, group: GroupFinished) -> GroupRows:
+        rows = self._rollout_rows(history, fate, group)
+        task = self._task_of(group, lambda: self._given_text(rows))
+        return _group_rows(fate, task, rows or [RolloutRow()], group.split)
+
+    def _rollout_rows(self, history: History, fate: Fate, group: GroupFinished) -> list[RolloutRow]:
         try:
             tokens = _read_tokens(history, group)
         except PayloadError as error:
@@ -121,8 +133,7 @@ class RowMaker:
                 row.metrics = _metrics_of(group.metrics, index)
             rows.append(row)
             start += row.tokens or 0
-        task = self._task_of(group, self._given_text(rows))
-        return _group_rows(fate, task, rows or [RolloutRow()], group.split)
+        return rows
 
     def _given_up(self, history: History, fate: Fate, drop: GroupDropped) -> GroupRows:
         """Make a row for each rollout that had begun, or else one for the group."""
@@ -159,7 +170,7 @@ class RowMaker:
             row.weights, row.weights_step = [summary.label], summary.step
         prompt, answer, fields = TaskText.of(None, result.answer, None)
         if self._tasks:
-            prompt, answer, fields = self._tasks.of_evaluation(result, summary.step, self._given_text(rows))
+            prompt, answer, fields = self._tasks.of_evaluation(result, summary.step, lambda: self._given_text(rows))
         return GroupRows(
             kind="eval",
             step=summary.step,
@@ -177,13 +188,10 @@ class RowMaker:
     def _task_of(self, result: GroupFinished | GroupDropped, given: GivenText) -> TaskText:
         return self._tasks.of_group(result.env, result.task, result.group, given) if self._tasks else TaskText()
 
-    def _given_text(self, rows: list[RolloutRow]) -> GivenText:
-        def given() -> str | None:
-            if not (self._decode and rows and rows[0].sample_ids):
-                return None
-            return self._decode(rows[0].sample_ids[0][: rows[0].prompt_tokens])
-
-        return given
+    def _given_text(self, rows: list[RolloutRow]) -> str | None:
+        if not (self._decode and rows and rows[0].sample_ids):
+            return None
+        return self._decode(rows[0].sample_ids[0][: rows[0].prompt_tokens])
 
     def _note(self, gap: str, error: Exception) -> None:
         self._unreadable[gap] += 1

@@ -54,8 +54,8 @@ class Previews:
         with self._lock:
             if known := self._known.get((fate.position, rollout)):
                 return known
-        rows = self._reader.rows_of_group(history, fate)
-        preview = {"shown": rollout, "prompt": _start_of(rows.prompt or ""), "answer": _start_of(rows.answer or "")}
+        task = self._reader.task_of_group(history, fate)
+        preview = {"shown": rollout, "prompt": _start_of(task.prompt or ""), "answer": _start_of(task.answer or "")}
         try:
             transcript = self._reader.transcript_of(history, fate.result, rollout)
         except (PayloadError, IndexError):  # The group's own page says why it has no text, which may yet arrive.

@@ -14,7 +14,7 @@ from bus.recording.history import History, StoredSample
 from bus.recording.reader import Warn
 from deploy.inspection.dropped import read_dropped
 from deploy.inspection.rows import GroupRows, RowMaker, has_valid_tokens
-from deploy.inspection.task_lookup import TaskLookup
+from deploy.inspection.task_lookup import TaskLookup, TaskText
 from deploy.viewer.conversation import ConversationReader
 from producers.chat.formats import FORMATS
 from producers.rollouts.template import Template
@@ -53,6 +53,10 @@ class RolloutReader:
     def rows_of_group(self, history: History, fate: Fate) -> GroupRows:
         with self._tasks_lock:
             return self._rows.of_group(history, fate)
+
+    def task_of_group(self, history: History, fate: Fate) -> TaskText:
+        with self._tasks_lock:
+            return self._rows.task_of_group(history, fate)
 
     def rows_of_result(self, summary: Evaluated, result: TaskResult) -> GroupRows:
         with self._tasks_lock:

@@ -7,7 +7,7 @@ from bus.recording.segments import segment_and_offset
 from deploy.viewer import search
 from schemas.errors import RecordingError
 from schemas.events import GroupFinished
-from tests.deploy.inspection.written_run import WrittenRun, eventful_run
+from tests.deploy.inspection.written_run import TASKS, WrittenRun, eventful_run
 from tests.deploy.viewer.viewing import Viewer
 
 
@@ -65,6 +65,16 @@ def test_every_kind_of_group_has_a_preview(eventful):
         ("4", ""),
         ("8", ""),
     ]
+
+
+def test_without_checksums_a_preview_has_an_answer_only_if_the_recorded_text_shows_its_task(tmp_path):
+    run = eventful_run(tmp_path)
+    run.dir.identity.unlink()
+    run.write_tasks([TASKS[0], TASKS[1] | {"prompt": "99"}, *TASKS[2:]])
+
+    rows = Viewer(run.path).search(last=1, previews=True)["rows"]
+
+    assert [(row["task"], row["answer"]) for row in rows[:2]] == [(0, "0"), (1, "")]
 
 
 def test_the_filters_offer_what_the_steps_have(eventful):
