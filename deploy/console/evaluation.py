@@ -1,6 +1,6 @@
 """An evaluation's main figures, as lines for a person. The rest are in `eval.jsonl`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 Metrics = Mapping[str, int | float | None]
@@ -26,9 +26,10 @@ def evaluation_lines(step: object, metrics: Metrics) -> Iterator[str]:
 
 def evaluation_table(metrics: Metrics) -> Iterator[str]:
     rows = list(_rows(metrics))
-    passes = list(rows[0].passes) if rows else []
+    passes = list(dict.fromkeys(name for row in rows for name in row.passes))  # A reward's part may have such a name.
     table = [["environment", "tasks", "reward", *passes, "failed" if any(row.failed for row in rows) else ""]]
-    table += [[row.env, str(row.tasks), row.reward, *row.passes.values(), row.failed] for row in rows]
+    for row in rows:
+        table.append([row.env, str(row.tasks), row.reward, *(row.passes.get(name, "") for name in passes), row.failed])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for cells in table:
         yield "  ".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True)).rstrip()
@@ -45,6 +46,13 @@ def unscored_environments(metrics: Metrics) -> list[str]:
     return [row.env for row in _rows(metrics) if not row.tasks]
 
 
+def passes_to_show(names: Iterable[str]) -> list[str]:
+    """Choose among the names of metrics the `pass@K` of the smallest K and that of the largest, which may be the same."""
+    passes = [name for name in names if name.startswith("pass@") and name.removeprefix("pass@").isdecimal()]
+    passes.sort(key=lambda name: int(name.removeprefix("pass@")))
+    return passes[:1] + passes[-1:]
+
+
 def _by_env(metrics: Metrics) -> dict[str, dict[str, int | float | None]]:
     envs: dict[str, dict[str, int | float | None]] = {}
     for key, value in metrics.items():
@@ -57,12 +65,11 @@ def _by_env(metrics: Metrics) -> dict[str, dict[str, int | float | None]]:
 def _rows(metrics: Metrics) -> Iterator[_Row]:
     for env, own in _by_env(metrics).items():
         stderr = own.get("reward_stderr")
-        sizes = sorted(int(name[5:]) for name in own if name.startswith("pass@") and name[5:].isdecimal())
         failed = {name.removeprefix("failed/"): count for name, count in own.items() if name.startswith("failed/")}
         yield _Row(
             env,
             _number(own.get("reward_mean")) + ("" if stderr is None else f" +/- {_number(stderr)}"),
-            {f"pass@{k}": _number(own[f"pass@{k}"]) for k in sizes[:1] + sizes[-1:]},
+            {name: _number(own[name]) for name in passes_to_show(own)},
             int(own.get("tasks") or 0),
             ", ".join(f"{count} {reason}" for reason, count in failed.items()),
         )

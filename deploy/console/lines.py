@@ -10,7 +10,7 @@ from bus.recording.best_model import read_best
 from deploy.console import evaluation
 from deploy.console.reward_trend import trend_lines
 from deploy.console.status import Status
-from deploy.console.waits import is_still_loading, own_waits, silent_engines
+from deploy.console.waits import is_still_loading, names_by_state, own_waits, silent_engines
 from schemas.events import SUPERSEDED
 from schemas.model.lora_serving import ADAPTER_DIRECTORY
 from schemas.runtime.escaping import spell_out_controls
@@ -129,10 +129,8 @@ def engine_lines(progress: Progress) -> Iterator[str]:
     """Say what each engine serves, or why it does not. While all are loading, there is nothing to say."""
     if all(map(is_still_loading, progress.engines)):
         return
-    by_state: dict[str, list[str]] = {}
-    for engine in progress.engines:
-        by_state.setdefault(_engine_state(engine), []).append(engine.name)
-    for state, names in by_state.items():
+    states = {engine.name: _engine_state(engine) for engine in progress.engines}
+    for state, names in names_by_state(states).items():
         yield f"{', '.join(names)}: {state}"
 
 

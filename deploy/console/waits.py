@@ -77,17 +77,18 @@ def stall_lines(starting: Mapping[str, str], waiting: Mapping[str, str], progres
         if name not in starting
     }
     services = {name: f"waiting for {what}" for name, what in own_waits(waiting, progress).items()}
-    return [line for states in (starting, engines, services) for line in _capped(lines_by_state(states))]
+    return [line for states in (starting, engines, services) for line in _capped_lines(states)]
 
 
-def lines_by_state(states: Mapping[str, str]) -> list[str]:
-    """A line for each state, with the names of the processes that are in it."""
+def names_by_state(states: Mapping[str, str]) -> dict[str, list[str]]:
+    """Given the state of each process by name, list the processes that are in each state."""
     names: dict[str, list[str]] = {}
     for name, state in states.items():
         names.setdefault(state, []).append(name)
-    return [f"{name_list(each)}: {state}" for state, each in names.items()]
+    return names
 
 
-def _capped(lines: list[str]) -> list[str]:
+def _capped_lines(states: Mapping[str, str]) -> list[str]:
+    lines = [f"{name_list(names)}: {state}" for state, names in names_by_state(states).items()]
     shown = lines[:_LINES_SHOWN]
     return shown if len(lines) <= _LINES_SHOWN else [*shown, f"and {len(lines) - _LINES_SHOWN} more such lines"]

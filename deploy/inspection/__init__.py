@@ -1,1 +1,1 @@
-"""What `rollbus inspect`, `export` and `report` show of a recording."""
+"""What `rollbus inspect`, `export`, `report` and `view` show of a recording."""

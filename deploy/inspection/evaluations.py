@@ -1,11 +1,12 @@
 """What `rollbus inspect --eval` and `rollbus export --eval` show."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 import msgspec
 
 from bus.recording.evaluations import TaskResult, read_results, read_rollouts, read_summaries
+from bus.recording.reader import Warn
 from deploy.console.evaluation import evaluation_table
 from deploy.inspection.text import sample_lines
 from deploy.inspection.views import Decode, Json, load_decoder, sample_view
@@ -14,7 +15,6 @@ from schemas.errors import RunError
 from schemas.events import Evaluated
 from schemas.runtime.run_dir import RunDir
 
-Warn = Callable[[str], None]
 _ANSWER_CHARACTERS = 60
 
 

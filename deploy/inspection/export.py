@@ -1,16 +1,17 @@
 """Rollouts as JSON Lines."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from bus.recording.fates import Fate, fates, fates_in
 from bus.recording.history import History, Outcome
+from bus.recording.reader import Warn
 from deploy.inspection.dropped import dropped_view
 from deploy.inspection.views import Decode, find_decoder, rollout_views
 from schemas.events import GroupDropped, GroupFinished
 
 
-def export_rollouts(history: History, step: int | None, *, routes: bool, warn: Callable[[str], None]) -> Iterator[str]:
+def export_rollouts(history: History, step: int | None, *, routes: bool, warn: Warn) -> Iterator[str]:
     """Make a JSON line for each rollout whose payload is still there. `dropped` says why one was not trained on."""
     outcomes = history.trained_in(step) if step else (fate.outcome for fate in fates(history))
     return _rollout_lines(history, outcomes, find_decoder(history, warn), routes=routes, warn=warn)
@@ -33,7 +34,7 @@ def export_dropped(history: History, step: int | None) -> Iterator[str]:
 
 
 def _rollout_lines(
-    history: History, outcomes: Iterable[Outcome], decode: Decode | None, *, routes: bool, warn: Callable[[str], None]
+    history: History, outcomes: Iterable[Outcome], decode: Decode | None, *, routes: bool, warn: Warn
 ) -> Iterator[str]:
     left_out = 0
     for outcome in outcomes:

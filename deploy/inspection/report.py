@@ -23,7 +23,7 @@ from deploy.inspection.report_charts import RunCurves, chart_rules, run_charts
 from deploy.inspection.report_rollouts import best_and_worst, readable_groups
 from deploy.inspection.report_timeline import timeline_lanes
 from deploy.inspection.run_names import short_names
-from deploy.inspection.timeline import timeline
+from deploy.inspection.timeline import timeline, with_times
 from deploy.inspection.views import Json
 from schemas.config.run import RunConfig
 from schemas.events import Totals
@@ -86,7 +86,7 @@ def _read_run(history: History, name: str, warn: Warn, *, loads_tasks: bool) -> 
         recent=step_range(steps[0], steps[-1]) if steps else "no step yet",
         evaluation=_last_evaluation(entries),
         load=expert_load(history, [outcome.finished for outcome in groups]),
-        timeline=timeline_lanes(entries),
+        timeline=timeline_lanes(with_times(entries)),
         rollouts=best_and_worst(history, groups, warn, loads_tasks=loads_tasks),
     )
 
@@ -119,8 +119,8 @@ def _facts(history: History, config: RunConfig, entries: list[Json], warn: Warn)
 
 
 def _seconds(entries: list[Json]) -> float:
-    """How long the run has lasted. What a replay took over from its original has no time."""
-    times: list[float] = [entry["time"] for entry in entries if entry["time"]]
+    """How long the run has lasted."""
+    times: list[float] = [entry["time"] for entry in with_times(entries)]
     return max(times, default=0) - min(times, default=0)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from deploy.console.evaluation import passes_to_show
 from deploy.inspection.charts import Chart, Line, Rule, line_chart
 from deploy.inspection.curves import STEP_PARTS, TITLES, Curves, is_held_out_reward
 from deploy.inspection.marks import CurveMark
@@ -122,8 +123,7 @@ def _env_metrics(names: list[str]) -> Iterator[tuple[str, str, str]]:
 def _passes(names: list[str]) -> dict[str, str]:
     """The held-out metrics of the smallest and of the largest K, each with its `pass@K`."""
     keys = {metric: metric.split("/", 2)[-1] for metric in names if metric.startswith("eval/")}
-    sizes = sorted(int(key[5:]) for key in keys.values() if key.startswith("pass@") and key[5:].isdecimal())
-    shown = [f"pass@{size}" for size in sizes[:1] + sizes[-1:]]
+    shown = passes_to_show(keys.values())
     return {metric: key for wanted in shown for metric, key in keys.items() if key == wanted}
 
 

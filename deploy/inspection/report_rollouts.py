@@ -7,7 +7,7 @@ from bus.recording.reader import Warn
 from bus.recording.segments import Damaged
 from deploy.inspection.task_lookup import TaskLookup
 from deploy.inspection.views import Json, decoder_of, load_backend_tokenizer, rollout_views
-from schemas.errors import RollbusError
+from schemas.errors import PayloadError, RollbusError
 
 _ROLLOUTS_SHOWN = 4
 
@@ -27,15 +27,23 @@ def best_and_worst(history: History, groups: list[Outcome], warn: Warn, *, loads
     """Choose at most one rollout from a group for each list, as a group's rollouts tend to be alike."""
     tokenizer = load_backend_tokenizer(history.config.model, warn, loss="showing ids and no text")
     decode = decoder_of(tokenizer)
+    problems: list[PayloadError] = []
 
     def ranked(sign: int) -> list[Json]:
         by_reward = sorted(groups, key=lambda group: min(sign * each.reward for each in group.finished.rollouts))
-        return [
-            min(rollout_views(history, group, decode, routes=False), key=lambda view: sign * view["reward"])
-            for group in by_reward[:_ROLLOUTS_SHOWN]
-        ]
+        shown = []
+        for group in by_reward[:_ROLLOUTS_SHOWN]:
+            try:
+                views = list(rollout_views(history, group, decode, routes=False))
+            except PayloadError as error:
+                problems.append(error)
+            else:
+                shown.append(min(views, key=lambda view: sign * view["reward"]))
+        return shown
 
     chosen = {"Best": ranked(-1), "Worst": ranked(1)}
+    if problems:
+        warn(f"leaving out some of the best and worst rollouts; the first because {problems[0]}")
     try:
         tasks = TaskLookup(history.run_dir, tokenizer, warn) if loads_tasks else None
     except RollbusError as error:

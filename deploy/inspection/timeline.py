@@ -56,6 +56,11 @@ def timeline(history: History, warn: Warn, kinds: Iterable[type[Event]] = _SHOWN
         yield from ({"time": record.time, **entry} for entry in follower.entries(record.event))
 
 
+def with_times(entries: Iterable[Json]) -> list[Json]:
+    """Leave out what a replay took over from its original, whose `time` is 0."""
+    return [entry for entry in entries if entry["time"]]
+
+
 class _Follower:
     """Several events give a whole state, and their entries say how it differs from the one before."""
 
@@ -139,8 +144,8 @@ def rewind_view(event: Rewound) -> Json:
 
 def timeline_lines(entries: Iterable[Json]) -> Iterator[str]:
     for entry in entries:
-        stamp = time.strftime("%m-%d %H:%M:%S", time.localtime(entry["time"]))
-        yield from (f"{stamp}  {line}" for line in entry_lines(entry))
+        stamp = time.strftime("%m-%d %H:%M:%S", time.localtime(entry["time"])) if entry["time"] else ""
+        yield from (f"{stamp:14}  {line}" for line in entry_lines(entry))
 
 
 def entry_lines(entry: Json) -> list[str]:

@@ -6,13 +6,11 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from bus.recording.history import History, Outcome, StoredSample
+from bus.recording.reader import Warn
 from schemas.columns import LOGPROBS, STANDARD_NAMES, TOKENS, Ragged, Values, dense
 from schemas.config.model import ModelConfig
 from schemas.errors import ModelError, RunError
-from schemas.events import (
-    GroupDropped,
-    GroupFinished,
-)
+from schemas.events import GroupDropped, GroupFinished
 from schemas.model.tokenizer import load_tokenizer
 
 if TYPE_CHECKING:
@@ -44,6 +42,18 @@ def group_view(outcome: Outcome) -> Json:
 
 
 def rollout_views(history: History, outcome: Outcome, decode: Decode | None, *, routes: bool) -> Iterator[Json]:
+    """Raises `PayloadError` for a payload that cannot be read, and `RunError` for a group too malformed to show."""
+    try:
+        yield from _rollout_views(history, outcome, decode, routes=routes)
+    except (LookupError, OverflowError, TypeError, ValueError):
+        if not (outcome.drop and outcome.drop.reason == "malformed"):
+            raise
+        raise RunError(
+            f"group {outcome.drop.group} cannot be shown, since it was dropped as malformed: {outcome.drop.detail}"
+        ) from None
+
+
+def _rollout_views(history: History, outcome: Outcome, decode: Decode | None, *, routes: bool) -> Iterator[Json]:
     group, step, advantages = outcome.finished, outcome.step, outcome.advantages
     for index, (rollout, samples) in enumerate(zip(group.rollouts, history.samples(group), strict=True)):
         yield {
@@ -72,16 +82,16 @@ def rollout_view(history: History, outcome: Outcome, rollout: int, decode: Decod
     return next(view for view in rollout_views(history, outcome, decode, routes=True) if view["rollout"] == rollout)
 
 
-def find_decoder(history: History, warn: Callable[[str], None]) -> Decode | None:
+def find_decoder(history: History, warn: Warn) -> Decode | None:
     """Return a function from tokens to text, or warn and return None if the tokenizer cannot be loaded."""
     return load_decoder(history.config.model, warn)
 
 
-def load_decoder(model: ModelConfig, warn: Callable[[str], None]) -> Decode | None:
+def load_decoder(model: ModelConfig, warn: Warn) -> Decode | None:
     return decoder_of(load_backend_tokenizer(model, warn, loss="showing ids and no text"))
 
 
-def load_backend_tokenizer(model: ModelConfig, warn: Callable[[str], None], *, loss: str) -> "Tokenizer | None":
+def load_backend_tokenizer(model: ModelConfig, warn: Warn, *, loss: str) -> "Tokenizer | None":
     """Load the tokenizer, or warn of the `loss` and return None."""
     try:
         tokenizer: Tokenizer = load_tokenizer(model.without_missing_snapshot()).backend_tokenizer

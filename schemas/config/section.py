@@ -49,8 +49,9 @@ def takes_numbers(annotation: Any) -> bool:
 
 def refuse_moved(table: Any, section: str, moved: dict[str, str]) -> Any:
     """For keys that people look for in `section`, name the one to use."""
-    for key in moved.keys() & table.keys() if isinstance(table, dict) else ():
-        raise ValueError(f"there is no {section}.{key}; set {moved[key]}")
+    for key, instead in moved.items():
+        if isinstance(table, dict) and key in table:
+            raise ValueError(f"there is no {section}.{key}; set {instead}")
     return table
 
 

@@ -11,7 +11,7 @@ from bus.recording.history import History
 from bus.recording.segments import Segments
 from schemas import events as e
 from schemas.events.roster import Departure
-from tests.deploy.inspection.written_run import CONFIG, WrittenRun
+from tests.deploy.inspection.written_run import CONFIG, WrittenRun, sample
 from tests.deploy.launching import rollbus
 from tests.recording.test_format_3 import FORMAT_3
 
@@ -122,6 +122,17 @@ def test_steps_groups_and_rollouts_show_their_engines(run):
     assert "answered by engine-1" in rollbus("inspect", run.path, "--group", 2)
     assert "dropped as superseded" in rollbus("inspect", run.path, "--group", 7)
     assert "superseded" in rollbus("inspect", run.path, "--group", 8)
+
+
+def test_a_malformed_group_is_shown_if_it_can_be_and_otherwise_its_fault_is(tmp_path):
+    run, (shape, columns) = WrittenRun(tmp_path), sample("00=", "1")
+    run.drop(run.finish(0, [(float("nan"), "1")]), "malformed", "no finite reward")
+    run.drop(run.finish(0, [(1.0, "1")], metrics={"acc": []}), "malformed", "a short metric")
+    run.drop(run.finish(0, [(1.0, [(shape, columns | {"tokens": -columns["tokens"]})])]), "malformed", "a bad token")
+
+    assert "reward nan  dropped as malformed" in rollbus("inspect", run.path, "--group", 0)
+    assert "dropped as malformed: a short metric" in rollbus("inspect", run.path, "--group", 1, code=2)
+    assert "dropped as malformed: a bad token" in rollbus("inspect", run.path, "--group", 2, code=2)
 
 
 def test_the_timeline_says_what_each_cumulative_event_changed(tmp_path):

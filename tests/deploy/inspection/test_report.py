@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+from bus.recording.segments import Record
 from deploy.cli.main import main
 from deploy.inspection.charts import Line, Rule, line_chart
 from schemas import events as e
@@ -128,6 +129,42 @@ def test_a_restart_and_a_setting_are_marked_and_the_last_step_is_the_steered_one
     assert marks(cards(page)["Loss"]) == [("37.5", "S"), ("87.5", "R")]
     assert "S before step 2 set trainer.lr = 0.5 from step 2" in text(cards(page)["Marks on the charts"])
     assert "steps 4 of 20" in text(page)
+
+
+def test_the_checkpoint_that_a_replay_starts_from_has_no_time(tmp_path):
+    run = WrittenRun(tmp_path)
+    run._writer.append([Record(0, e.CheckpointSaved(step=0, path="checkpoints/step_000000"))])
+    for _ in range(2):
+        run.finish(3, [(1.0, "6"), (0.0, "7")])
+        run.commit()
+
+    timeline = text(cards(report(run.path))["Timeline"])
+
+    assert timeline == "steps step 1 step 2 0:00:00 0:00:01 0:00:02 0:00:03 0:00:04"
+    assert rollbus("inspect", run.path).splitlines()[0].strip() == "checkpoint at step 0"
+
+
+def test_a_damaged_payload_costs_only_its_own_rollouts(tmp_path):
+    run = WrittenRun(tmp_path)
+    damaged, _ = (run.finish(task, [(1.0, "6"), (0.0, "7")]) for task in (2, 3))
+    run.commit()
+    path = run.files.path(damaged.payload)
+    path.write_bytes(bytes(path.stat().st_size))
+
+    result = CliRunner().invoke(main, ["report", str(run.path)])
+
+    assert (result.exit_code, result.stderr.count("is damaged")) == (0, 1)
+    assert re.findall(r"task \d", cards(run.dir.report.read_text())["Best rollouts"]) == ["task 3"]
+
+
+def test_a_part_of_one_reward_that_is_named_like_a_pass_rate_gets_a_column(tmp_path):
+    run = trained_run(tmp_path)
+    metrics = {"eval/a/tasks": 2, "eval/a/pass@1": 0.25, "eval/b/tasks": 3, "eval/b/pass@1": 0.5, "eval/b/pass@10": 1}
+    run.add(e.Evaluated(label="0-0000abcd", metrics=metrics))
+
+    table = text(cards(report(run.path))["Evaluation of step 0"])
+
+    assert table.endswith("environment tasks reward pass@1 pass@10 a 2 none 0.250 b 3 none 0.500 1.000")
 
 
 def test_a_recorded_fork_has_its_marks_and_its_expert_load(tmp_path):
