@@ -13,6 +13,7 @@ from bus.recording.index import DAMAGE
 from bus.recording.reader import Recording, Warn
 from bus.recording.segments import BEGINNING, Damaged
 from schemas.columns import Columns
+from schemas.config.moved_files import overrides_for_moves
 from schemas.config.run import RunConfig
 from schemas.errors import RunError
 from schemas.events import (
@@ -79,6 +80,7 @@ class History:
         self._trained = {mark.step: mark for mark in self._index.marks(StepTrained.topic)}
         self._config_history = ConfigHistory(self.recording)
         self._config_source: ConfigSource = run_dir.config
+        self._moves: list[str] = []
 
     @property
     def steps(self) -> list[int]:
@@ -96,12 +98,14 @@ class History:
 
     def config_with(self, overrides: Sequence[str]) -> RunConfig:
         """The directory's config, or the one that `use_config_of` chose, with `KEY=VALUE` overrides."""
-        return self._config_history.load(self._config_source, overrides)
+        return self._config_history.load(self._config_source, [*self._moves, *overrides])
 
     def use_config_of(self, steps: range, warn: Warn) -> None:
-        """Make `config` the one with which the last of `steps` was trained."""
-        self._config_source = self._config_history.source_of(steps[-1])
-        if self._config_history.differ(steps[0], steps[-1]):
+        """Make `config` the one with which the last of `steps` was trained, with its files where they are now."""
+        configs = self._config_history
+        self._config_source = configs.source_of(steps[-1])
+        self._moves = overrides_for_moves(configs.load(self._config_source), configs.load(self.run_dir.config))
+        if configs.differ(steps[0], steps[-1]):
             warn(f"step {steps[0]} was trained with other settings, and all steps now get those of step {steps[-1]}")
 
     def step(self, number: int) -> StepCommitted:

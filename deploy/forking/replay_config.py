@@ -8,11 +8,11 @@ from bus.recording.config_history import ConfigHistory, train_alike
 from bus.recording.reader import Recording
 from bus.recording.segments import FORMAT, segment_and_offset
 from deploy.console.trained_steps import counted, step_range
-from deploy.forking.moved_files import after_any_move
 from deploy.startup.code_checksums import code_checksums
 from schemas.config.bus import RecordingConfig
 from schemas.config.keep_models import KeepModelsConfig
 from schemas.config.monitor import MonitorConfig
+from schemas.config.moved_files import after_any_move
 from schemas.config.run import RunConfig
 from schemas.events import RunConfigured
 

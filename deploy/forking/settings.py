@@ -9,10 +9,10 @@ import tomli_w
 
 from bus.recording.config_history import ConfigHistory
 from deploy.forking.cut import Cut
-from deploy.forking.moved_files import after_any_move, has_moved
 from deploy.startup.code_checksums import earlier_checksums
 from deploy.startup.differences import Difference
 from schemas.config.loading import dump_config, dump_shareable_config, load_config, parse_config
+from schemas.config.moved_files import after_any_move, has_moved
 from schemas.config.run import RunConfig
 from schemas.config.steering import config_at
 from schemas.config.toml_text import parse_toml

@@ -161,3 +161,10 @@ def test_the_fork_replays_its_parents_step_with_the_config_that_it_kept(fork):
     assert (replay.config.trainer.lr, load_config(fork.config).trainer.lr) == (0.002, 0.0001)
     assert replay.config.model.name == str(fork.path / "model")
     assert replay.mode.replay.recorded[1]["loss"] == read_metrics(DATA / "format-1")[0]["loss"]
+
+
+def test_a_bundle_of_a_step_with_a_kept_config_names_the_model_where_it_is_now(fork, tmp_path):
+    rollbus("export", fork.path, "--bundle", "--step=1", "--out", tmp_path / "bundle")
+
+    config = load_config(RunDir(tmp_path / "bundle").config)
+    assert (config.model.name, config.trainer.lr) == (str(fork.path / "model"), 0.002)

@@ -1,9 +1,23 @@
 """Following the files that a recorded config names to where the present config has them."""
 
+from operator import attrgetter
 from pathlib import Path
 from typing import TypeVar, cast
 
+from schemas.config.run import RunConfig
+
 _T = TypeVar("_T")
+_READ_BY_A_REPLAY = "model.name", "trainer.loss.type", "trainer.loop", "packer.advantage"
+
+
+def overrides_for_moves(then: RunConfig, now: RunConfig) -> list[str]:
+    """Return the `KEY=VALUE` overrides with which a replay of the config `then` finds its files."""
+    overrides = []
+    for key in _READ_BY_A_REPLAY:
+        old, present = attrgetter(key)(then), attrgetter(key)(now)
+        if (moved := after_any_move(old, present)) != old:
+            overrides.append(f"{key}={moved}")
+    return overrides
 
 
 def after_any_move(then: _T, now: object) -> _T:
