@@ -104,10 +104,13 @@ class Child:
         return False
 
     def last_lines(self) -> list[str]:
-        """Read the end of what the process has logged since this start."""
-        with self._log.open("rb") as log:
-            log.seek(max(self._log_start, log.seek(0, os.SEEK_END) - _TAIL_BYTES))
-            return log.read().decode(errors="replace").splitlines()
+        """Read the end of what the process has logged since this start. A log that was deleted has no lines."""
+        try:
+            with self._log.open("rb") as log:
+                log.seek(max(self._log_start, log.seek(0, os.SEEK_END) - _TAIL_BYTES))
+                return log.read().decode(errors="replace").splitlines()
+        except OSError:
+            return []
 
     async def _exit_code(self) -> int:
         assert self._subreaper.stdout

@@ -31,6 +31,15 @@ async def test_a_start_that_is_cancelled_at_any_point_leaves_nothing_that_holds_
             break
 
 
+async def test_a_process_whose_log_was_deleted_ends_with_no_last_lines(tmp_path):
+    log = tmp_path / "log"
+    with (tmp_path / "lifeline").open("w") as lifeline:
+        child = await Child.start(["rm", "--verbose", str(log)], {}, log, lifeline=lifeline.fileno())
+
+        assert await child.wait(60) == 0
+        assert child.last_lines() == []
+
+
 SHIELDED = """
 import signal, time
 from schemas.runtime.shielding import obey_parents_sigterm
