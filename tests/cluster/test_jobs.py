@@ -14,6 +14,7 @@ import pytest
 
 from schemas.events import CheckpointSaved, EnginesReported
 from tests.cluster.conftest import output_of
+from tests.deploy.held_rollouts import Hold
 from tests.deploy.launching import EXAMPLES, assert_whole, listening, recorded
 
 pytestmark = pytest.mark.cluster
@@ -49,7 +50,8 @@ def test_behind_a_real_envoy_a_job_trains_with_the_endpoints_that_the_picker_is_
     picker.write_text(f'#!/bin/sh\nexec {servers}/python {Path(__file__).with_name("picker.py")} "$@"\n')
     picker.chmod(0o755)
     router = [f"inference.router.{each}" for each in ("type=llm-d", f"envoy={servers}/envoy", f"epp={picker}")]
-    job = submit(TINY["multi_node"], *router)
+    hold = Hold(tmp_path / "run", after_step=3)
+    job = submit(TINY["multi_node"], *router, *hold.settings)
     job.wait_until(lambda: "every process is up" in job.log, "the start")
 
     url = processes_of(job)["router"]["url"]
@@ -58,6 +60,7 @@ def test_behind_a_real_envoy_a_job_trains_with_the_endpoints_that_the_picker_is_
         assert client.post("/pause").status_code == 404
         # Were this followed, nothing would answer there.
         assert client.get("/v1/models", headers={"x-gateway-destination-endpoint": "127.0.0.1:1"}).status_code == 200
+    hold.release()
     assert_trained_on_every_engine(job)
 
 
@@ -121,18 +124,22 @@ def test_the_jobs_exit_code_is_the_culprits(submit, tmp_path):
     assert not job.survivors()
 
 
-def test_at_the_time_limit_a_job_checkpoints_and_is_requeued_onto_an_empty_broker(submit):
-    job = submit(
-        TINY["single_node"], "max_steps=30", "checkpoint.every=1000", "inference.deployment.engines_per_node=1"
-    )
+def test_at_the_time_limit_a_job_checkpoints_and_is_requeued_onto_an_empty_broker(submit, tmp_path):
+    hold = Hold(tmp_path / "run", after_step=6)
+    settings = ["max_steps=10", "checkpoint.every=1000", "inference.deployment.engines_per_node=1"]
+    job = submit(TINY["single_node"], *settings, *hold.settings)
     job.wait_until(lambda: job.metrics, "a step")
 
     output_of("scancel", "--batch", "--signal=USR1", job.id)
+    job.wait_until(lambda: job.field("JobState") == "PENDING", "the job to be requeued")
+    hold.release()
+    # SLURM would wait two minutes, until the first attempt's credential has expired. It takes a new one a second later.
+    output_of("scontrol", "update", f"JobId={job.id}", "StartTime=now+2")
 
     assert job.wait() == "0:0", job.log
     assert job.field("Restarts") == "1"
-    assert_whole(job, 30)
-    assert recorded(job, CheckpointSaved)[0].step < 30
+    assert_whole(job, 10)
+    assert recorded(job, CheckpointSaved)[0].step < 10
     assert len(list((job.out / "recording").glob("*.log"))) == 2
 
 
@@ -151,12 +158,15 @@ def test_scancel_checkpoints_though_every_process_gets_its_sigterm(submit):
     assert not job.survivors()
 
 
-def test_a_trainer_on_two_nodes_is_replaced_whole_when_a_rank_dies(submit):
+def test_a_trainer_on_two_nodes_is_replaced_whole_when_a_rank_dies(submit, tmp_path):
+    hold = Hold(tmp_path / "run", after_step=6)
     settings = ["max_steps=8", "checkpoint.every=2", "trainer.ranks=2", "slurm.trainer_nodes=2"]
-    job = submit(TINY["single_node"], *settings, "inference.deployment.engines_per_node=1")
+    job = submit(TINY["single_node"], *settings, "inference.deployment.engines_per_node=1", *hold.settings)
     job.wait_until(lambda: len(job.metrics) >= 3, "a step past the checkpoint")
 
     psutil.Process(processes_of(job)["trainer-node1"]["pid"]).kill()
+    job.wait_until(lambda: "; restart 1 of" in job.log, "the restart")
+    hold.release()
 
     assert job.wait() == "0:0", job.log
     assert_whole(job, 8)

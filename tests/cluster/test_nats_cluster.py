@@ -13,7 +13,9 @@ from schemas.events import PauseSet
 from schemas.runtime.ports import PortClaims
 from schemas.runtime.run_dir import RunDir
 from tests.broker import Broker
+from tests.deploy.held_rollouts import Hold
 from tests.deploy.launching import assert_whole
+from tests.waiting import wait_until
 
 pytestmark = pytest.mark.cluster
 
@@ -34,6 +36,7 @@ def test_a_run_ends_whole_when_the_leader_dies_and_then_gives_its_streams_back(l
             options = ["--name", name, "--cluster_name", "test", "--cluster", route, "--routes", ",".join(routes)]
             brokers[name] = stack.enter_context(Broker(tmp_path / name, *options, program=servers / "nats-server"))
         urls = [broker.url for broker in brokers.values()]
+        hold = Hold(tmp_path / "run", after_step=15)
         run = launch(
             "max_steps=20",
             f"bus.url={urls}",
@@ -41,12 +44,15 @@ def test_a_run_ends_whole_when_the_leader_dies_and_then_gives_its_streams_back(l
             "packer.processes=2",
             "rollouts.group_size=64",
             "packer.groups_per_step=4",
+            *hold.settings,
         )
         run.wait_until(lambda: len(run.metrics) >= 5, "step 5")
 
-        brokers[asyncio.run(leader_and_streams(urls, run))[0]].kill()
+        leader = wait_until(lambda: asyncio.run(leader_and_streams(urls, run))[0], what="the log to have a leader")
+        brokers[leader].kill()
 
         assert len(run.metrics) < 20
+        hold.release()
         assert run.wait() == 0, run.output
         assert assert_whole(run, 20)["trained"] == 80
         assert asyncio.run(leader_and_streams(urls, run)) == (None, 0)

@@ -14,6 +14,7 @@ from schemas.runtime.lock_holder import LockHolder
 from schemas.runtime.run_dir import RunDir
 from tests.cluster.conftest import Job, output_of, sandbox
 from tests.consumers.trainer.training import write_model
+from tests.deploy.held_rollouts import Hold
 from tests.deploy.launching import EXAMPLES, assert_whole
 from tests.deploy.test_limits import soft_limit
 from tests.hub import put_in_cache
@@ -56,7 +57,8 @@ def test_a_job_trains_across_hosts_whose_names_are_loopback_with_the_hub_refused
     put_in_cache(tmp_path / "hf" / "hub", "acme/tiny", tmp_path / "model")
     settings = ["model.name=acme/tiny", "max_steps=2", "trainer.ranks=2", "slurm.trainer_nodes=2"]
     settings += ["inference.deployment.engines_per_node=1", "supervisor.max_restarts=0", "bus.spill_bytes=4096"]
-    settings.append("slurm.options.hold=true")
+    rollouts = Hold(tmp_path / "run", after_step=0)
+    settings += ["slurm.options.hold=true", *rollouts.settings]
     for node in "node2", "node3":
         assert output_of(hosts / f"{node}.enter", "sh", "-c", 'getent hosts "$(hostname)"').split()[0] == "127.0.1.1"
 
@@ -75,6 +77,7 @@ def test_a_job_trains_across_hosts_whose_names_are_loopback_with_the_hub_refused
     assert processes["router"]["url"] == "http://198.18.0.11:8000"
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     assert psutil.Process(processes["router"]["pid"]).rlimit(psutil.RLIMIT_NOFILE)[0] >= min(hard, 4500)
+    rollouts.release()
     assert job.wait() == "0:0", job.log
     assert_whole(job, 2)
     assert "removed recorder.lock, which dead-node left behind" in job.log
