@@ -84,23 +84,30 @@ class Launch:
         stand_ins=False,
         under=(),
         program=None,
+        held_before=None,
     ):
+        """The step `held_before` waits for `release`, so that the run cannot end before the test has acted on it."""
         self.out = out
         self.tmp = out.with_name(f"{out.name} tmp")
         self.tmp.mkdir(exist_ok=True)
         for name, fault in (faults or {}).items():
             self.inject(name, fault)
         self._output = self.tmp.with_name(f"output-{time.monotonic_ns()}")
+        self._held_step = out.with_name(f"{out.name} held step")
+        if held_before:
+            self._held_step.write_text(str(held_before))
+            program = Path(__file__).with_name("with_held_trainer.py")
         script = Path(__file__).with_name("with_stand_ins.py") if stand_ins else program
         program = [script] if script else ["-m", "deploy"]
         # Importing transformers' models makes torch create this cache. `tmp` is to hold only what rollbus leaves.
         torch_cache = {"TORCHINDUCTOR_CACHE_DIR": str(out.with_name("torch-cache"))}
+        variables = {"TMPDIR": str(self.tmp), "TERM": "xterm", "HELD_STEP_FILE": str(self._held_step)}
         with self._output.open("w") as output:
             self.process = subprocess.Popen(
                 [*under, sys.executable, *program, *command, "--out", out, *(f"--set={each}" for each in overrides)],
                 stdout=stdout or output,
                 stderr=output,
-                env=torch_cache | os.environ | {"TMPDIR": str(self.tmp), "TERM": "xterm"},
+                env=torch_cache | os.environ | variables,
             )
 
     @property
@@ -126,6 +133,9 @@ class Launch:
     def wait_until_up(self):
         self.wait_until(lambda: "every process is up" in self.output, "the start")
         return self
+
+    def release(self):
+        self._held_step.unlink()
 
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)

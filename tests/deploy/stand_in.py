@@ -64,7 +64,8 @@ class Engine(BaseHTTPRequestHandler):
     failed = False
 
     def do_GET(self):
-        Engine.failed = Engine.failed or fault_once("503")
+        if fault_once("503"):
+            Engine.failed = True
         self.send_response(503 if Engine.failed else 404 if fault() == "404" else 200)
         self.send_header("Content-Length", "0")
         self.end_headers()

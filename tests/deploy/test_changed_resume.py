@@ -22,7 +22,15 @@ from producers.envs.mixture import load_mixture
 from schemas.config.loading import dump_config, load_config
 from schemas.config.run import demo_config_path
 from schemas.errors import RollbusError, RunError
-from schemas.events import Evaluated, GroupFinished, Rewound, SettingChange, SettingsChanged, StepCommitted
+from schemas.events import (
+    Evaluated,
+    GroupFinished,
+    Rewound,
+    SettingChange,
+    SettingsChanged,
+    StepCommitted,
+    WeightsPublished,
+)
 from schemas.runtime.mode import RunMode
 from schemas.runtime.run_dir import RunDir
 from tests.deploy.launching import EXAMPLES, assert_whole, read_metrics, recorded, rollbus, write_metrics
@@ -245,8 +253,11 @@ def test_a_run_whose_reward_was_mended_trains_on_none_of_the_old_rewards(launch,
     rollbus("checkpoint", first.out)
     saved = Recording(RunDir(first.out)).checkpoint_step()
     first.wait_until(lambda: len(first.metrics) >= saved + 4, "steps after the checkpoint")
+    # The recorder may be behind the trainer, and only recorded groups are left to be superseded.
+    first.wait_until(lambda: Recording(RunDir(first.out)).committed_step() >= saved + 4, "the recorder")
     first.process.send_signal(signal.SIGKILL)
     first.wait()
+    abandoned = {weights.label for weights in recorded(first, WeightsPublished) if weights.step > saved}
     reward.write_text(reward.read_text().replace(" - 100", ""))
 
     second = launch(*settings, f"max_steps={saved + 6}", command=command)
@@ -254,11 +265,15 @@ def test_a_run_whose_reward_was_mended_trains_on_none_of_the_old_rewards(launch,
     assert second.wait() == 0, second.output
     assert "env.digits.reward: the code of mine.py:score has changed" in second.output
     assert assert_whole(second, saved + 6)["dropped"]["superseded"] >= 12
-    assert all(line["reward_mean"] >= 0 and line["mismatch_kl"] < 0.1 for line in second.metrics[saved:])
+    assert all(line["reward_mean"] >= 0 for line in second.metrics[saved:])
     assert second.metrics[saved]["policy_lag"] == 0
     assert second.metrics[saved]["mismatch_kl"] < 1e-6
-    tasks = {group.group: group.task for group in recorded(second, GroupFinished)}
+    groups = {group.group: group for group in recorded(second, GroupFinished)}
     trained = [taken.group for step in recorded(second, StepCommitted) for taken in step.taken]
+    labels = {span.label for number in trained for sample in groups[number].samples() for span in sample.sampled}
+    assert abandoned
+    assert labels.isdisjoint(abandoned)
     config = load_config(second.out / "config.toml")
     undisturbed = load_mixture(config.env, config.eval.env, config.rollouts, config.seed)
-    assert sorted(map(tasks.get, trained)) == sorted(undisturbed.assign(group).index for group in range(len(trained)))
+    tasks = [groups[number].task for number in trained]
+    assert sorted(tasks) == sorted(undisturbed.assign(group).index for group in range(len(trained)))

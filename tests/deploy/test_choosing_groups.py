@@ -18,10 +18,11 @@ ONE_ENGINE = "inference.deployment.engines_per_node=1"
 
 def test_slow_groups_are_all_trained_within_the_lag_also_when_a_worker_is_killed(launch):
     settings = ["max_steps=12", "packer.groups_per_step=8", "rollouts.processes=2", "rollouts.worker_timeout_s=2"]
-    run = launch(f"env.reverse.type={ENVIRONMENTS}:QuarterSlow", ONE_ENGINE, *settings)
+    run = launch(f"env.reverse.type={ENVIRONMENTS}:QuarterSlow", ONE_ENGINE, *settings, held_before=10)
     run.wait_until(lambda: len(run.metrics) >= 3, "three steps")
 
     os.kill(run.processes["rollouts-0"]["pid"], signal.SIGKILL)
+    run.release()
 
     assert run.wait() == 0, run.output
     totals = assert_whole(run, 12)
@@ -58,9 +59,10 @@ def test_tasks_found_easy_stay_skipped_after_a_resume_and_a_kill_and_the_run_rep
     assert first.wait() == 0, first.output
 
     # The broker has gone with the first launch, and the results of the easy tasks are behind the checkpoint.
-    run = launch(*settings, "max_steps=40")
+    run = launch(*settings, "max_steps=40", held_before=25)
     run.wait_until(lambda: len(run.metrics) >= 12, "twelve steps")
     os.kill(run.processes["rollouts-0"]["pid"], signal.SIGKILL)
+    run.release()
 
     assert run.wait() == 0, run.output
     assert assert_whole(run, 40)["dropped"].keys() == {"skipped_easy"}

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+from statistics import mean
 
 import pytest
 import torch
@@ -35,7 +36,10 @@ def test_without_reward_a_student_learns_from_a_teacher_that_dies_once_and_repla
     demo = launch(command=("demo",), out="demo")
     assert demo.wait() == 0, demo.output
     assert [log.name for log in (demo.out / "logs").glob("engine-*")] == ["engine-0.log"]
-    (teacher,) = (demo.out / "weights").iterdir()
+    (teacher,) = (demo.out / "weights").glob("180-*")
+    # Sampling is not seeded, and now and then the demo ends before it has learnt every position.
+    teachers_reward = mean(line["reward_mean"] for line in demo.metrics[-5:])
+    assert teachers_reward > 0.4
 
     run = launch(*FREE_PORTS, f"teacher.name={teacher}", command=RECIPE)
     run.wait_until(lambda: len(run.metrics) >= 5, "five steps")
@@ -48,7 +52,7 @@ def test_without_reward_a_student_learns_from_a_teacher_that_dies_once_and_repla
     assert {line["reward_mean"] for line in run.metrics} == {0}
     first, *_, last = map(json.loads, (run.out / "eval.jsonl").read_text().splitlines())
     assert first["eval/reverse/reward_mean"] < 0.15
-    assert last["eval/reverse/reward_mean"] > 0.7
+    assert last["eval/reverse/reward_mean"] > 0.7 * teachers_reward
     assert run.metrics[-1]["teacher_kl"] < run.metrics[0]["teacher_kl"] / 4
     for step in range(5, 12):  # Those around the kill.
         assert errors_of_the_recorded_scores(run, step, teacher).max() < 1e-3

@@ -18,6 +18,14 @@ def evaluations(run):
     return [json.loads(line) for line in (run.out / "eval.jsonl").read_text().splitlines()]
 
 
+def scrape(port):
+    """What the monitor serves to Prometheus, which is nothing until that sink has opened."""
+    try:
+        return httpx.get(f"http://127.0.0.1:{port}/metrics", trust_env=False, timeout=60).text
+    except httpx.ConnectError:
+        return ""
+
+
 @pytest.mark.runs
 def test_a_reasoning_gym_task_and_a_verifiers_environment_train_with_their_routes_replayed(launch):
     gym = ["type=reasoning_gym", "name=chain_sum", "args.size=50", "args.max_digits=1", "args.max_terms=2"]
@@ -54,15 +62,17 @@ def test_held_out_tasks_are_evaluated_on_one_version_each_and_every_sink_hears_o
             "env.reverse.holdout=900",
             "eval.every=8",
             "eval.temperature=0",
+            "supervisor.stop_timeout_s=120",  # It is also the time that a slow sink gets to catch up.
             *SMALL,
             *(f"monitor.{each}" for each in sinks),
+            held_before=20,
         )
-        run.wait_until(lambda: len(run.metrics) >= 3, "a step")
-        scraped = httpx.get(f"http://127.0.0.1:{port}/metrics", trust_env=False, timeout=60).text
+        # Training never waits for the monitor, so no step shows that a sink has heard of an evaluation.
+        for text in 'rollbus_eval_tasks{name="reverse"} 900', "rollbus_eval_step ":
+            run.wait_until(lambda text=text: text in scrape(port), f"Prometheus to get {text}")
+        run.release()
 
     assert run.wait() == 0, run.output
-    assert 'rollbus_eval_tasks{name="reverse"} 900' in scraped
-    assert "rollbus_eval_step " in scraped
     labels = {event.step: event.label for event in recorded(run, WeightsPublished)}
     assert [(line["weights"], line["eval/reverse/tasks"]) for line in evaluations(run)] == [
         (labels[step], 900) for step in (0, 8, 16, 20)

@@ -20,10 +20,11 @@ def read_lines(path):
 
 @pytest.mark.runs
 def test_after_a_killed_evaluator_the_best_model_scores_under_rollbus_eval_as_it_did_in_the_run(launch, tmp_path):
-    run = launch(*SETTINGS, *TRAINING, "keep_models.every=3", f"keep_models.best={METRIC}")
+    run = launch(*SETTINGS, *TRAINING, "keep_models.every=3", f"keep_models.best={METRIC}", held_before=6)
     kept = run.out / "kept_models"
     run.wait_until((kept / "best").exists, "a best model")
     os.kill(run.processes["evaluator"]["pid"], signal.SIGKILL)
+    run.release()
 
     assert run.wait() == 0, run.output
     best = max(read_lines(run.out / "eval.jsonl"), key=lambda line: line[METRIC])

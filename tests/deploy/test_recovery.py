@@ -20,11 +20,12 @@ SMALL = ["inference.deployment.engines_per_node=1", "packer.groups_per_step=8"]
 
 @pytest.mark.runs
 def test_a_pause_outlasts_restarts_and_every_time_out_and_a_worker_can_join(launch):
-    run = launch("max_steps=40", "rollouts.timeout_s=30", "rollouts.worker_timeout_s=2", *SMALL)
+    run = launch("max_steps=40", "rollouts.timeout_s=30", "rollouts.worker_timeout_s=2", *SMALL, held_before=20)
     run.wait_until(lambda: run.metrics, "a step")
 
     assert rollbus("pause", run.out) == "paused\n"
     paused_at = time.monotonic()
+    run.release()
     joiner = subprocess.Popen([sys.executable, "-m", "producers.rollouts", "--out", run.out, "--name", "joiner"])
     try:
         for name in "engine_admin", "nats":
@@ -48,7 +49,7 @@ def test_a_pause_outlasts_restarts_and_every_time_out_and_a_worker_can_join(laun
 @pytest.mark.runs
 def test_a_moved_copy_of_a_killed_run_goes_on_and_replays_to_the_same_losses(launch, tmp_path):
     settings = ["max_steps=20", "checkpoint.every=4", "checkpoint.keep=9", "bus.spill_bytes=0", *SMALL]
-    killed = launch(*settings)
+    killed = launch(*settings, held_before=16)
     killed.wait_until(lambda: len(killed.metrics) >= 6, "a step past the checkpoint")
     processes = killed.descendants()
     killed.process.kill()
@@ -73,7 +74,8 @@ def test_a_moved_copy_of_a_killed_run_goes_on_and_replays_to_the_same_losses(lau
         assert [line[name] for line in same.metrics] == pytest.approx([line[name] for line in run.metrics], abs=1e-6)
     assert [line["step"] for line in what_if.metrics] == [9, 10, 11, 12]
     assert what_if.metrics[0]["loss"] == pytest.approx(run.metrics[8]["loss"], abs=1e-6)
-    assert what_if.metrics[-1]["loss"] != pytest.approx(run.metrics[11]["loss"], abs=1e-4)
+    recorded_losses = [line["loss"] for line in run.metrics[9:12]]  # Any one of them may be met again by chance.
+    assert [line["loss"] for line in what_if.metrics[1:]] != pytest.approx(recorded_losses, abs=1e-4)
     assert "loss of 4 steps differs from the recording" in what_if.output
 
 
@@ -89,10 +91,12 @@ def test_a_killed_rank_restarts_its_group_and_one_rank_replays_the_same_gradient
         "trainer.offload_optimizer=true",
         "packer.max_tokens=48",
         *SMALL,
+        held_before=10,
     )
     run.wait_until(lambda: len(run.metrics) >= 4, "a step past the checkpoint")
 
     psutil.Process(read_heartbeats(RunDir(run.out))["trainer-rank1"][0].pid).kill()
+    run.release()
 
     assert run.wait() == 0, run.output
     assert "trainer was ended by signal 9" in run.output or "trainer exited" in run.output

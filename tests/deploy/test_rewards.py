@@ -24,6 +24,7 @@ def test_they_train_evaluate_export_and_replay_to_the_same_losses(launch, tmp_pa
     ranked = [f"tasks={tmp_path}/tasks.jsonl", f"reward={tmp_path}/ranking.py:rank", "score_groups=true", "holdout=11"]
     turns = [f"type={TWO_TURNS}:FirstTurnMatters", "args.credit=true", "turn_discount=0.5", "overlong_buffer_tokens=2"]
     settings = ["max_steps=3", "packer.groups_per_step=6", "rollouts.group_size=4", "eval.rollouts=3"]
+    settings.append("packer.max_policy_lag=0")  # With a lag, a step takes the quickest groups, and may lack an env.
     settings += [f"env.ranked.{each}" for each in [*ranked, "split_by=about.source"]]
     settings += [f"env.turns.{each}" for each in turns]
     run = launch(*settings, "env.reverse.at_limit=mask", "inference.deployment.engines_per_node=1")

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -12,6 +13,7 @@ import pytest
 from deploy.startup.rollback import read_settings_files
 from schemas.runtime.run_dir import RunDir
 from tests.deploy.launching import alive, assert_whole, rollbus, write_metrics
+from tests.waiting import wait_until
 
 ONE_ENGINE = "inference.deployment.engines_per_node=1"
 
@@ -112,10 +114,17 @@ def test_a_disk_that_takes_no_more_writes_gives_one_line_in_mid_run_and_at_launc
     run = launch(ONE_ENGINE, out="disk", stand_ins=True, under=under).wait_until_up()
     descendants = run.descendants()
 
+    def fill_and_see_if_it_has_ended():
+        """Replacing a file frees the old one's page, and one free page is enough for every heartbeat."""
+        has_ended = run.process.poll() is not None  # First, so that what the run frees as it ends is filled too.
+        with suppress(OSError), (seen_from_here / "filler").open("ab", buffering=0) as filler:
+            filler.write(bytes(8 << 20))
+        return has_ended
+
     if cause.startswith("Read-only"):
         subprocess.run([*under, "mount", "--bind", "-o", "ro", disk, disk], check=True)
     else:
-        subprocess.run(["cp", "/dev/zero", seen_from_here / "filler"], stderr=subprocess.DEVNULL)
+        wait_until(fill_and_see_if_it_has_ended, what="the run to end")
 
     assert run.wait() == 2
     again = launch(ONE_ENGINE, "max_steps=7", out="disk", stand_ins=True, under=under)
