@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
@@ -15,6 +16,7 @@ from tests.deploy.viewer.viewing import serving
 pytestmark = pytest.mark.browser
 EXAMPLE = EXAMPLES / "last_digit"
 GOOD_STEPS, LAST_STEP = 3, 6
+GATED_LOSS = Path(__file__).parents[1] / "deploy" / "gated_loss.py"
 
 
 def rollbus(*arguments):
@@ -24,12 +26,15 @@ def rollbus(*arguments):
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    """The fork has yet to train."""
+    """The fork has yet to train, and does so only while the file `gate` exists."""
     runs = tmp_path_factory.mktemp("runs")
     train = ["run", EXAMPLE / "config.toml", "--out", runs / "parent"]
+    train += [f"--set=trainer.loss.type={GATED_LOSS}:loss", f"--set=trainer.loss.args={{gates='{runs}', gate='gate'}}"]
+    (runs / "gate").touch()
     rollbus(*train, f"--set=max_steps={GOOD_STEPS}")
     rollbus(*train, f"--set=max_steps={LAST_STEP}", "--set=env.digits.reward=reward.py:rewritten")
     rollbus("fork", runs / "parent", f"--step={GOOD_STEPS}", "--out", runs / "mended", "--no-run")
+    (runs / "gate").unlink()
     return runs
 
 
@@ -81,6 +86,7 @@ def test_a_live_fork_is_followed_without_reloading_and_compared_with_its_parent(
     command = [sys.executable, "-m", "deploy", "run", runs / "mended" / "config.toml", "--out", runs / "mended"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as training:
         expect(mended).to_contain_text("running")
+        (runs / "gate").touch()
         expect(mended).to_contain_text(f"finished, step {LAST_STEP} of {LAST_STEP}")
     assert training.returncode == 0
     expect(page.locator("main")).to_have_attribute("aria-busy", "false")

@@ -204,12 +204,22 @@ def test_what_cannot_be_shown_gets_a_message(page, url, view, message):
 def test_a_run_that_is_deleted_and_a_server_that_is_gone_get_a_message(page, url, folder):
     visit(page, url, "groups?run=doomed/run")
 
-    shutil.rmtree(folder / "doomed")
+    shutil.rmtree((folder / "doomed").rename(folder / "deleted"))  # The server sees it go at once, not file by file.
     expect(page.get_by_role("status")).to_contain_text("no longer exists")
     page.context.set_offline(True)
     expect(page.get_by_role("status")).to_contain_text("server does not answer")
     page.context.set_offline(False)
     expect(page.get_by_role("status")).not_to_contain_text("server does not answer")
+
+
+def test_an_answer_that_is_cut_short_is_asked_for_again(page, url):
+    page.route("**/api/experts?*", lambda route: route.fulfill(content_type="application/json", body='{"layers": [1,'))
+    visit(page, url, "experts")
+    expect(page.get_by_role("alert")).to_contain_text("server does not answer")
+
+    page.unroute_all()
+
+    expect(page.get_by_role("table", name="Expert load")).to_be_visible()
 
 
 @pytest.mark.parametrize("strips_prefix", [True, False])

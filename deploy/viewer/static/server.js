@@ -3,24 +3,22 @@
 import { queryString } from "./address.js";
 import { pointerReleased } from "./pointer.js";
 
-/** The request did not reach the server, so the same one may succeed later. */
+/** The server's answer did not arrive, so the same request may succeed later. */
 export class Unreachable extends Error {}
 
 /** The answer waits while the mouse is held down, since every answer leads to a redraw. */
 export async function ask(question, values, signal) {
-  let response;
-  try {
-    response = await fetch(`api/${question}?${queryString(values)}`, { signal });
-  } catch {
+  const lost = () => {
     signal?.throwIfAborted();
     throw new Unreachable(
       "The viewer's server does not answer. Is `rollbus view` still running, and any tunnel to it?",
     );
-  }
+  };
+  const response = await fetch(`api/${question}?${queryString(values)}`, { signal }).catch(lost);
   if (!response.headers.get("content-type")?.includes("json")) {
     throw new Unreachable(`Something other than the viewer's server answered, with status ${response.status}.`);
   }
-  const answer = await response.json();
+  const answer = await response.json().catch(lost); // The connection may also break after the headers.
   await pointerReleased();
   signal?.throwIfAborted();
   if (!response.ok) throw new Error(answer.error);
