@@ -11,6 +11,7 @@ from schemas.config.run import demo_config_path
 from schemas.errors import ConfigError
 from schemas.events import EnginesReported, StepCommitted
 from schemas.runtime.mode import RunMode
+from tests.deploy.held_rollouts import Hold
 from tests.deploy.launching import recorded
 from tests.vllm.cpu_build import ON_VLLM
 
@@ -36,13 +37,15 @@ def test_twenty_steps_keep_the_kl_small_after_every_update(launch):
     assert_trained_on_the_newest_weights(launch("max_steps=20", *ON_VLLM, *ON_POLICY, *shape), 20)
 
 
-def test_so_do_steps_under_prefill_and_decode_over_nixl(launch):
+def test_so_do_steps_under_prefill_and_decode_over_nixl(launch, tmp_path):
     shape = ["inference.deployment.type=disaggregated", "inference.vllm.args.kv_transfer_config.kv_buffer_device=cpu"]
-    run = launch("max_steps=4", *ON_VLLM, *ON_POLICY, *shape)
+    hold = Hold(tmp_path / "run", after_step=3)
+    run = launch("max_steps=4", *ON_VLLM, *ON_POLICY, *shape, *hold.settings)
     run.wait_until(lambda: run.metrics, "a step")
 
     metrics = httpx.get(run.processes["decode-1"]["url"] + "/metrics", trust_env=False, timeout=60).text
     assert float(re.search(r"^vllm:external_prefix_cache_hits_total\S* (\S+)$", metrics, re.MULTILINE)[1]) > 0
+    hold.release()
     assert_trained_on_the_newest_weights(run, 4)
 
 
