@@ -51,15 +51,17 @@ async def test_a_fill_keeps_its_order_over_many_batches_and_a_follower_can_start
 
 
 async def test_a_fill_that_loses_an_event_fails(streams, monkeypatch):
-    client, lost = streams.connection.client, encode_event(trained(1))
+    client, lost, last = streams.connection.client, encode_event(trained(1)), encode_event(trained(2))
     send = client.publish
 
     async def lossy(subject, payload=b"", **options):
         if payload != lost:
             await send(subject, payload, **options)
+        while payload == last and await streams.last_sequence() < 2:  # The fill is given no time to wait for these.
+            await asyncio.sleep(0.01)
 
     monkeypatch.setattr(client, "publish", lossy)
-    monkeypatch.setattr("bus.log.REQUEST_TIMEOUT_S", 0.5)
+    monkeypatch.setattr("bus.log.REQUEST_TIMEOUT_S", 0)
 
     with pytest.raises(BusError, match="stored 2 of the 3 events"):
         await Log(streams).fill(map(trained, range(3)))

@@ -1,3 +1,4 @@
+import asyncio
 import os
 
 import numpy as np
@@ -91,11 +92,13 @@ async def test_a_failing_disk_is_not_taken_for_a_lost_payload(streams, run_dir):
 @pytest.mark.parametrize("spill_bytes", [1 << 20, 1 << 30], ids=["spilled", "on the bus"])
 async def test_a_rollout_of_120_mb_crosses_a_stock_server_while_beats_flow(joined, spill_bytes):
     routes, beats = np.random.default_rng(0).integers(256, size=120_000_000, dtype=np.uint8), 0
+    on_bus = spill_bytes > len(routes)
 
     async def beat(streams):
         nonlocal beats
         while True:
-            await streams.last_sequence()
+            # A file may be written or read sooner than the broker answers once.
+            await (streams.last_sequence() if on_bus else asyncio.sleep(0))
             beats += 1
 
     async with (
@@ -107,5 +110,5 @@ async def test_a_rollout_of_120_mb_crosses_a_stock_server_while_beats_flow(joine
         arrived = await service.payloads.read(payload, 0)
 
         assert 0 < while_writing < beats  # Neither call held the event loop from its start to its end.
-    assert payload.on_bus == (spill_bytes > len(routes))
+    assert payload.on_bus == on_bus
     assert np.array_equal(arrived, routes)

@@ -30,6 +30,8 @@ class MockEngine:
         """A barrier that a pause waits at, as the ranks of a data-parallel group wait for each other."""
         self.held = {}
         """By path, an event that calls wait for before they take effect."""
+        self.hung_at = set()
+        """The paths at which a call has been held."""
         self.rotation = None
         """What the admin last said of its place in the rotation."""
         self.restart()
@@ -73,6 +75,7 @@ class MockEngine:
             self.calls.append((self.name, path))
         self.rotation = request.headers.get(ROTATION_HEADER, self.rotation)
         if path in self.held:
+            self.hung_at.add(path)
             await self.held[path].wait()
         if path == "collective_rpc":
             self.weights = "broken"  # As a failed reload leaves vLLM.

@@ -75,11 +75,12 @@ async def test_an_update_pauses_prefill_first_and_resumes_it_last(serve):
 
 async def test_engines_serve_on_until_prefill_and_decode_have_both_read_the_weights(serve):
     engines = decode, prefill = await serve(PAIR)
-    reading = decode.hold("rollbus/read_ahead")
+    reading, prefill_reading = (each.hold("rollbus/read_ahead") for each in engines)
     async with fleet_of(engines) as fleet:
         fleet.want(NEW, paused=False)
         asked = ("rollbus/read_ahead", {}, {"path": "new"})
         await eventually(lambda: all(asked in [request[:3] for request in each.requests] for each in engines))
+        prefill_reading.set()  # Only now, since it would not wait for an engine that has yet to begin.
         prefill.requests.clear()
         await eventually(lambda: len(prefill.requests) >= 3)  # Its health checks, which go on meanwhile.
         assert decode.calls == []
@@ -244,10 +245,12 @@ async def test_an_engine_that_hangs_anywhere_holds_up_no_other_and_leaves_the_ro
     async with fleet_of(engines) as fleet:
         await bring_to(fleet, BASE)
         thaw = hung.hold(path)
+        if path == "weight_info":  # A poll that is already past this call would go on to the update.
+            await eventually(lambda: hung.hung_at)
 
         for weights in NEW, NEWER:
             fleet.want(weights, paused=False)
-            await eventually(lambda weights=weights: labels(fleet)[1:] == [weights.label] * 3)
+            await eventually(lambda weights=weights: hung.hung_at and labels(fleet)[1:] == [weights.label] * 3)
         assert {state(engine) for engine in others} == {(NEWER.label, "newer", False)}
         monkeypatch.setattr(fleet_module, "_LATE_AFTER_S", 0)
         await eventually(lambda: hung.rotation == "out")

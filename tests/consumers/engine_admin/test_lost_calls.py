@@ -17,10 +17,21 @@ from tests.consumers.engine_admin.mock_engine import MockEngine
 from tests.producers.middleware.serving import listening
 from tests.waiting import eventually
 
+ASK_AFTER_S = "consumers.engine_admin.client._ASK_AFTER_S"
 
-@pytest.fixture(autouse=True)
-def _ask_soon(monkeypatch):
-    monkeypatch.setattr("consumers.engine_admin.client._ASK_AFTER_S", 0.5)
+
+@pytest.fixture
+def asking(monkeypatch):
+    """The client asks after a call only once this event is set, and then often. So no call is withdrawn on its way."""
+    asking, fail_if_lost = asyncio.Event(), AdminClient._fail_if_lost
+
+    async def once_asking(client, headers):
+        await asking.wait()
+        await fail_if_lost(client, headers)
+
+    monkeypatch.setattr(AdminClient, "_fail_if_lost", once_asking)
+    monkeypatch.setattr(ASK_AFTER_S, 0.05)
+    return asking
 
 
 @pytest.fixture
@@ -49,40 +60,49 @@ async def engine():
         proxy.close()
 
 
-async def test_a_call_that_is_lost_fails_long_before_its_time_out_and_the_next_one_works(engine):
+async def test_a_call_that_is_lost_fails_long_before_its_time_out_and_the_next_one_works(engine, asking):
     await engine.client.resume()
-    engine.proxy.half_open(lambda port: True)
+    cut = engine.proxy.half_open(lambda port: True)
+    call = asyncio.create_task(engine.client.reload("/weights"))
+    await eventually(lambda: cut.has_struck)
+    asking.set()
 
     with pytest.raises(EngineError, match=r"engine-0 .* did not answer /collective_rpc: the network lost the call"):
-        await engine.client.reload("/weights")
+        await call
     assert engine.arrived == ["/resume"]
 
+    asking.clear()
     await engine.client.reload("/weights")
     assert engine.arrived == ["/resume", "/collective_rpc"]
 
 
-async def test_a_call_whose_answer_is_lost_fails_once_the_engine_has_done_it(engine):
+async def test_a_call_whose_answer_is_lost_fails_once_the_engine_has_done_it(engine, asking):
     engine.may_answer.clear()
     call = asyncio.create_task(engine.client.reload("/weights"))
     await eventually(lambda: engine.arrived)
     engine.proxy.half_open(lambda port: True)
     engine.may_answer.set()
+    asking.set()
 
     with pytest.raises(EngineError, match="the network lost the call or its answer"):
         await call
 
 
-async def test_a_slow_call_is_waited_for(engine):
+async def test_a_slow_call_is_waited_for(engine, asking, monkeypatch):
     engine.may_answer.clear()
     call = asyncio.create_task(engine.client.reload("/weights"))
+    await eventually(lambda: engine.arrived)
+    asking.set()
     await eventually(lambda: engine.answered.count(WITHDRAW) >= 3 or call.done())
+    monkeypatch.setattr(ASK_AFTER_S, 60)  # It is also the time that an answer has for its way back.
     engine.may_answer.set()
 
     await call
     assert engine.arrived == ["/collective_rpc"]
 
 
-async def test_a_slow_call_to_an_engine_without_the_middleware_is_waited_for():
+async def test_a_slow_call_to_an_engine_without_the_middleware_is_waited_for(asking):
+    asking.set()
     async with MockEngine("engine-0").serve() as mock, AdminClient(mock.address, "key", 900) as client:
         mock.replies[WITHDRAW[1:]], may_answer = (404, '{"detail": "Not Found"}'), mock.hold("resume")
         call = asyncio.create_task(client.resume())

@@ -111,7 +111,8 @@ async def test_a_dead_engine_loses_its_requests_and_holds_nothing_back_and_is_gi
         await run.publish_weights(2)
 
         assert (await run.departure(engine)).may_return
-        assert (run.ledger.roster.engines, run.is_routed(engine)) == ([], False)
+        assert run.ledger.roster.engines == []
+        await eventually(lambda: not run.is_routed(engine))
         await eventually(lambda: run.ledger.served_step == 2)
 
 

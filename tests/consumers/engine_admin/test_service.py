@@ -38,7 +38,10 @@ async def test_the_admin_follows_control_events_reports_and_prunes_old_weights(s
 
 
 @pytest.mark.parametrize(("finished", "last_word"), [(True, "released"), (False, "in")])
-async def test_engines_are_released_only_when_the_run_has_finished(streams, joined, run_dir, finished, last_word):
+async def test_engines_are_released_only_when_the_run_has_finished(
+    streams, joined, run_dir, monkeypatch, finished, last_word
+):
+    monkeypatch.setattr("consumers.engine_admin.service._RELEASE_TIMEOUT_S", 60)
     async with MockEngine("engine-0").serve() as engine, joined() as service:
         write_addresses(run_dir, Addresses(url=engine.address.url, engines=[engine.address]))
         async with background(administer(service, service.config)):

@@ -123,8 +123,9 @@ async def test_nccl_shakes_hands_once_and_a_restarted_engine_loads_from_disk_and
     assert await update(3) == [SENT] * 4
     assert json.loads((tmp_path / "broadcast.json").read_text()) == {"w": [[0, 7], [3, 7]], "b": [1]}
 
-    for engine in engines[:2]:
-        engine.restart()
+    async with update.fleet._units[0].lock:  # Or a poll could find only one of the group's two ranks restarted.
+        for engine in engines[:2]:
+            engine.restart()
     assert await update(3) == [FROM_DISK, FROM_DISK, [], []]
     assert await update(4) == [["pause", SHUTDOWN, INIT, *SENT]] * 4
     assert {(each.label, each.paused) for each in engines} == {("4-0000abcd", False)}
@@ -166,7 +167,8 @@ async def test_an_engine_that_hangs_in_a_delta_holds_up_no_other(start):
     thaw = hung.hold("update_weights")
 
     def others_serve(step):
-        return lambda: {(each.label, each.paused) for each in others} == {(f"{step}-0000abcd", False)}
+        serving = {(f"{step}-0000abcd", False)}
+        return lambda: hung.hung_at and {(each.label, each.paused) for each in others} == serving
 
     assert (await update(3, until=others_serve(3)))[1:] == [SENT] * 3
     assert (await update(4, until=others_serve(4)))[1:] == [FROM_DISK] * 3

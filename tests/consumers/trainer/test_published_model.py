@@ -52,6 +52,7 @@ def publish(base, out, dtype="bfloat16", **options):
 
 @torch.no_grad()
 def update(model):
+    torch.manual_seed(0)
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.add_(0.1 * torch.randn_like(parameter))

@@ -1,6 +1,7 @@
 """A session under `rollbus set`."""
 
 import asyncio
+import threading
 
 import pytest
 
@@ -18,10 +19,14 @@ async def change(service, *changes):
 
 @pytest.mark.parametrize(("configured", "steered"), [(4, 3), (2, 4)])
 async def test_every_rank_has_each_steps_settings_and_ends_at_the_changed_last_step(running, configured, steered):
+    # In place of a step's collectives. Without it rank 0 could end the run before rank 1's last share is built.
+    barrier = threading.Barrier(2, timeout=60)
+
     def rates(session):
         seen = []
         for step in session.steps():
             seen.append(session.step_config.trainer.lr)
+            barrier.wait()
             session.report(step, {})
         return seen
 

@@ -23,7 +23,12 @@ async def reward(tmp_path):
         (tmp_path / "mine.py").write_text(code)
         limits = RolloutsConfig(reward_timeout_s=timeout_s, reward_processes=2)
         made = await stack.enter_async_context(Reward(name, args, limits, key="reward"))
-        return lambda reply, task: made.score(Reply(reply, "stop") if isinstance(reply, str) else reply, task)
+
+        def score(reply, task):
+            return made.score(Reply(reply, "stop") if isinstance(reply, str) else reply, task)
+
+        score.limits = limits
+        return score
 
     async with AsyncExitStack() as stack:
         yield reward
@@ -84,9 +89,15 @@ async def test_a_reward_that_raises_drops_its_group(reward, kind):
     ids=["spins and holds the interpreter", "waits", "dies", "returns no number"],
 )
 async def test_a_bad_call_drops_its_group_and_no_other(reward, code, reason):
-    score = await reward(code, timeout_s=2)
+    score = await reward(code, timeout_s=0.2 if reason == "reward_timeout" else 60)
 
-    bad, *good = await asyncio.gather(*(score(text, TASK) for text in ("", "a", "b")), return_exceptions=True)
+    async def bad_call():
+        try:
+            return await score("", TASK)
+        finally:  # The good calls wait for this one's place in the pool, and may then take any time.
+            vars(score.limits)["reward_timeout_s"] = 60
+
+    bad, *good = await asyncio.gather(bad_call(), score("a", TASK), score("b", TASK), return_exceptions=True)
 
     assert str(bad).startswith(reason)
     assert [*good, await score("c", TASK)] == [1, 1, 1]

@@ -1,6 +1,7 @@
 """A worker's side of distillation, against a teacher whose replies a test can damage."""
 
 import asyncio
+import time
 from contextlib import AsyncExitStack, contextmanager
 
 import pytest
@@ -83,8 +84,8 @@ async def test_equal_samples_are_scored_once(play, teach, server):
     assert [sample.columns["teacher_logprobs"][-1] for sample in samples] == [logprob(5, 11)] * 4
 
 
-async def test_a_group_outlives_its_own_deadline_while_the_teacher_is_down(play, teach, server):
-    waits = []
+async def test_a_group_outlives_its_own_deadline_while_the_teacher_is_down(play, teach, server, monkeypatch):
+    waits, loop = [], asyncio.get_running_loop()
 
     @contextmanager
     def waiting_for(what):
@@ -92,12 +93,14 @@ async def test_a_group_outlives_its_own_deadline_while_the_teacher_is_down(play,
         yield
 
     async def after_the_groups_deadline(body):
-        await asyncio.sleep(2.1)
+        monkeypatch.setattr(loop, "time", lambda: time.monotonic() + 60)
+        await asyncio.sleep(0.01)
         return scores(body)
 
     server.script = [503, 404, 500, after_the_groups_deadline]
+    teacher = await teach(timeout_s=600, waiting_for=waiting_for)
 
-    _, (sample,) = await play(one_turn, "rollouts.timeout_s=2", teacher=await teach(waiting_for=waiting_for))
+    _, (sample,) = await play(one_turn, "rollouts.timeout_s=60", teacher=teacher)
 
     assert sample.columns["teacher_logprobs"][-1] == logprob(5, 11)
     assert waits == ["the teacher"]

@@ -257,7 +257,7 @@ async def test_a_label_is_accepted_before_the_workers_ledger_has_seen_it(run, wo
         await run.log.publish(WeightsPublished(label=label(1), path=None))
         monkeypatch.setitem(READY, "step", 1)
         release.set()
-        await eventually(lambda: not run.ledger.running)
+        await eventually(lambda: run.ledger.opened and not run.ledger.running)
 
     assert [group.oldest_step for group in run.ledger.finished.values()] == [1] * 4
 
