@@ -40,12 +40,13 @@ async def administer(service: Service[ControlLedger], config: RunConfig) -> None
             await stack.enter_async_context(AdminClient(address, credential, config.inference.admin_timeout_s))
             for address in addresses.engines
         ]
-        stack.push_async_callback(_release, service, clients)
         transfer = None
         if config.inference.weight_transfer != "filesystem":
             transfer = Transfer(config.inference, clients, run_dir.weight_patches, run_dir.sender_packages)
             stack.push_async_callback(transfer.close)
         fleet = Fleet(clients, config.inference.pause_mode, transfer, group_size=config.inference.parallel.data)
+        stack.push_async_callback(_prune_at_the_end, service, fleet)
+        stack.push_async_callback(_release, service, clients)  # It runs first, since deleting may take long.
         timeout_s = config.supervisor.startup_timeout_s
         loops = [_follow_log(service, config, fleet), fleet.run(), _prune(service, fleet)]
         if not why_none_can_join(config.inference):
@@ -125,17 +126,25 @@ async def _prune(service: Service[ControlLedger], fleet: Fleet) -> None:
     """
     pruned_for: tuple[int, set[str]] | None = None
 
-    def to_keep() -> tuple[int, set[str]] | None:
-        wanted = service.ledger.wanted
-        return (wanted.step, fleet.labels_in_use()) if wanted and not wanted.withdrawn and fleet.states() else None
-
     def has_changed() -> bool:
-        return to_keep() != pruned_for
+        return _weights_to_keep(service.ledger, fleet) != pruned_for
 
     while True:
         await fleet.changes.until(has_changed)
-        if pruned_for := to_keep():
+        if pruned_for := _weights_to_keep(service.ledger, fleet):
             await asyncio.to_thread(_delete_weights, service.run_dir.weights, *pruned_for)
+
+
+async def _prune_at_the_end(service: Service[ControlLedger], fleet: Fleet) -> None:
+    """The run's end cancels `_prune`, perhaps before it has seen the engines take the last weights."""
+    if service.run_finished() and (to_keep := _weights_to_keep(service.ledger, fleet)):
+        await asyncio.to_thread(_delete_weights, service.run_dir.weights, *to_keep)
+
+
+def _weights_to_keep(ledger: ControlLedger, fleet: Fleet) -> tuple[int, set[str]] | None:
+    """The step of the wanted weights and the labels in use, or None while either is unknown."""
+    wanted = ledger.wanted
+    return (wanted.step, fleet.labels_in_use()) if wanted and not wanted.withdrawn and fleet.states() else None
 
 
 def _delete_weights(directory: Path, before_step: int, in_use: set[str]) -> None:

@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 from bus.log import Log
@@ -35,6 +37,25 @@ async def test_the_admin_follows_control_events_reports_and_prunes_old_weights(s
             await eventually(lambda: not engine.paused)
 
     assert set(run_dir.weights.iterdir()) == {wanted, coming}
+
+
+async def test_a_finished_run_has_only_its_last_weights_though_pruning_was_behind(
+    streams, joined, run_dir, monkeypatch
+):
+    monkeypatch.setattr("consumers.engine_admin.service._prune", lambda *_: asyncio.sleep(3600))
+    old, last = (run_dir.path / weights(step).path for step in (1, 2))
+    for path in old, last:
+        path.mkdir(parents=True)
+    await Log(streams).publish(weights(2))
+
+    async with MockEngine("engine-0").serve() as engine, joined() as service:
+        write_addresses(run_dir, Addresses(url=engine.address.url, engines=[engine.address]))
+        async with background(administer(service, service.config)):
+            await eventually(lambda: service.ledger.served_step == 2)
+            await Log(streams).publish(RunFinished(step=2, early=True))
+            await eventually(service.run_finished)
+
+    assert list(run_dir.weights.iterdir()) == [last]
 
 
 @pytest.mark.parametrize(("finished", "last_word"), [(True, "released"), (False, "in")])
