@@ -25,7 +25,7 @@ def assert_trained_on_the_newest_weights(run, steps):
     assert run.wait() == 0, run.output
     assert [line["step"] for line in run.metrics] == list(range(1, steps + 1))
     assert max(line["mismatch_kl"] for line in run.metrics) < ROUNDING_KL
-    assert 0 < max(line["route_disagreement"] for line in run.metrics) < 0.2
+    assert max(line["route_disagreement"] for line in run.metrics) < 0.2
     assert not recorded(run, StepCommitted)[-1].totals.dropped
     engines = recorded(run, EnginesReported)[-1].engines
     assert all(engine.label.startswith(f"{steps}-") and engine.paused_s > 0 for engine in engines)
@@ -33,8 +33,11 @@ def assert_trained_on_the_newest_weights(run, steps):
 
 def test_twenty_steps_keep_the_kl_small_after_every_update(launch):
     shape = ["inference.deployment.engines_per_node=1", "inference.routed_experts_replay_max_blocks=4096"]
+    run = launch("max_steps=20", *ON_VLLM, *ON_POLICY, *shape)
 
-    assert_trained_on_the_newest_weights(launch("max_steps=20", *ON_VLLM, *ON_POLICY, *shape), 20)
+    assert_trained_on_the_newest_weights(run, 20)
+    # Rounding flips only a route or two in a step, so a few steps may have none.
+    assert any(line["route_disagreement"] > 0 for line in run.metrics)
 
 
 def test_so_do_steps_under_prefill_and_decode_over_nixl(launch, tmp_path):
