@@ -54,9 +54,14 @@ def recorded(run_dir):
 
 async def settle(log, run_dir):
     """Wait until the recorder has dealt with all that was published, its trimming included."""
+
+    def markers():  # Counted, since a refill gives out the sequences of earlier records again.
+        return sum(isinstance(event, SetAside) and event.found_on == "marker" for event in recorded(run_dir))
+
     for _ in range(2):  # The first may share a batch with a checkpoint.
-        sequence = await h.publish_raw(log.streams, "marker", b"")
-        await eventually(lambda end=sequence: any(record.sequence == end for _, record in Recording(run_dir).history()))
+        before = markers()
+        await h.publish_raw(log.streams, "marker", b"")
+        await eventually(lambda before=before: markers() > before)
 
 
 async def stored(log, run_dir, group):
