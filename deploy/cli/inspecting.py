@@ -82,14 +82,14 @@ def _step(history: "History", step: int) -> Shown:
 
 def _group(history: "History", group: int, rollout: int | None) -> Shown:
     from bus.recording.fates import fate_of
-    from deploy.inspection import dropped, text, views
+    from deploy.inspection import decoding, dropped, text, views
     from schemas.events import GroupDropped
 
     fate = fate_of(history, group)
     if isinstance(fate.result, GroupDropped):
         view = dropped.dropped_view(history.files, fate.result, superseded=fate.superseded)
         return view, dropped.dropped_lines(view)
-    decode = views.find_decoder(history, warn)
+    decode = decoding.find_decoder(history, warn)
     if rollout is not None:
         view = views.rollout_view(history, fate.outcome, rollout, decode)
         return view, text.rollout_lines(view)

@@ -77,7 +77,7 @@ class _Progress:
         self._rollouts = 0
 
     def show(self, step: int, rollouts: int) -> None:
-        from deploy.console.lines import duration
+        from deploy.console.wording import duration
 
         self._rollouts, now = rollouts, time.monotonic()
         if now - self._shown < _PROGRESS_EVERY_S or step > self._last_step:

@@ -26,7 +26,7 @@ def view(directories: Sequence[Path], host: str, port: int, allowed_hosts: Seque
 
     It serves a web page until Ctrl-C, and changes nothing in the runs. A DIR that is no run stands for the runs in it.
     """
-    from deploy.console.trained_steps import counted
+    from deploy.console.wording import counted
     from deploy.viewer.directories import find_runs
     from deploy.viewer.server import is_loopback, listen, serve, url_of
 

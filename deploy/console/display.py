@@ -16,7 +16,6 @@ from rich.text import Text
 
 from deploy.console.lines import (
     detail_lines,
-    duration,
     engine_lines,
     evaluation_lines,
     groups_line,
@@ -28,6 +27,7 @@ from deploy.console.lines import (
 )
 from deploy.console.reward_trend import trend_lines
 from deploy.console.waits import StallClock
+from deploy.console.wording import duration
 from schemas.runtime.live import Progress
 
 _STEP_LINE_EVERY_S = 3

@@ -1,21 +1,16 @@
 """A run's state as plain lines of text."""
 
-import json
 import sys
 from collections.abc import Iterator
-from datetime import timedelta
-from pathlib import Path
 
-from bus.recording.best_model import read_best
 from deploy.console import evaluation
 from deploy.console.reward_trend import trend_lines
 from deploy.console.status import Status
 from deploy.console.waits import is_still_loading, names_by_state, own_waits, silent_engines
+from deploy.console.wording import duration
 from schemas.events import SUPERSEDED
-from schemas.model.lora_serving import ADAPTER_DIRECTORY
 from schemas.runtime.escaping import spell_out_controls
 from schemas.runtime.live import EngineProgress, Progress
-from schemas.runtime.mode import ReplayPlan, RunMode
 from schemas.runtime.run_dir import RunDir
 
 _Figures = tuple[tuple[str, str, str], ...]
@@ -44,10 +39,6 @@ def printable(text: str) -> str:
     return safe.encode(encoding := sys.stdout.encoding or "utf-8", "backslashreplace").decode(encoding)
 
 
-def duration(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds)))
-
-
 def step_line(progress: Progress) -> str:
     return "  ".join(step_rows(progress))
 
@@ -64,7 +55,7 @@ def step_rows(progress: Progress) -> list[str]:
     return ["  ".join(row) for row in rows if row]
 
 
-def _step_lines(progress: Progress) -> list[str]:
+def step_lines(progress: Progress) -> list[str]:
     """Rows on a terminal, and anywhere else one line, which is easier to search."""
     return step_rows(progress) if sys.stdout.isatty() else [step_line(progress)]
 
@@ -152,7 +143,7 @@ def status_lines(status: Status) -> Iterator[str]:
     state = "starting" if status.starting else "running"
     yield (state + (f" at {status.url}" if status.url else "")) if status.running else "not running"
     if status.progress:
-        yield from _step_lines(status.progress)
+        yield from step_lines(status.progress)
         yield from trend_lines(status.recent_rewards)
         yield from detail_lines(status.progress)
         yield from warning_lines(status.progress)
@@ -181,54 +172,6 @@ def _process_notes(status: Status) -> dict[str, str]:
         url = urls.get(name)
         notes[name] = f"no answer yet from {url}, see logs/{name}.log" if url else f"not serving yet: {problem}"
     return notes
-
-
-def finished_already(weights: Path) -> str:
-    return f"the run has finished already; a larger max_steps would go on from it\nfinal weights: {weights}"
-
-
-def closing_lines(run_dir: RunDir, mode: RunMode, progress: Progress | None, seconds: float) -> Iterator[str]:
-    replay = mode.replay
-    if progress:
-        yield from _step_lines(progress)
-        if replay:
-            yield from _comparison(run_dir, replay)
-        else:
-            yield groups_line(progress)
-            yield from evaluation_lines(progress)
-        yield from truncation_lines(progress)
-        yield from warning_lines(progress)
-        if progress.ended_because:
-            yield f"no signal is left, so the run ends at step {progress.step}: {progress.ended_because}"
-            if run_dir.checkpoint(progress.step).exists():
-                yield f"checkpoint: {run_dir.checkpoint(progress.step)}"
-    yield f"finished in {duration(seconds)}"
-    yield f"run directory: {run_dir.path}"
-    if best := read_best(run_dir):
-        yield f"best model, of step {best.step}: {run_dir.best_model}"
-    labels = {engine.label for engine in progress.engines if engine.label} if progress else set()
-    if replay:
-        labels = {path.name for path in run_dir.weights.glob(f"{replay.last_step}-*")}
-    elif progress and not labels:  # A fork that trains no further can end before any engine has started.
-        labels = {path.name for path in run_dir.weights.glob(f"{progress.step}-*")}
-    if len(labels) == 1 and (label := labels.pop()):
-        yield f"final weights: {run_dir.published_weights(label)}"
-        if (adapter := run_dir.published_weights(label) / ADAPTER_DIRECTORY).is_dir():
-            yield f"final adapter: {adapter}"
-
-
-def _comparison(run_dir: RunDir, replay: ReplayPlan) -> Iterator[str]:
-    """Compare a replay's losses and gradient norms with the recorded ones."""
-    lines = [json.loads(line) for line in run_dir.metrics.read_bytes().splitlines()]
-    for name in "loss", "grad_norm":
-        pairs = [(line["step"], line.get(name), replay.recorded.get(line["step"], {}).get(name)) for line in lines]
-        gaps = [(abs(now - then), step) for step, now, then in pairs if now is not None and then is not None]
-        if gaps:
-            gap, step = max(gaps)
-            found = (
-                f"differs from the recording by at most {gap:.3g}, at step {step}" if gap else "equals the recording's"
-            )
-            yield f"{name} of {len(gaps)} steps {found}"
 
 
 def groups_line(progress: Progress) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from bus.recording.reader import Recording
 from consumers.trainer.client.metrics_file import last_step
+from deploy.console.wording import step_range
 from schemas.runtime.run_dir import RunDir
 from schemas.runtime.shared_files import forget_misses
 
@@ -24,14 +25,6 @@ def metrics_version(run_dir: RunDir) -> tuple[int, int] | None:
     except FileNotFoundError:
         return None
     return stat.st_mtime_ns, stat.st_size
-
-
-def step_range(first: int, last: int) -> str:
-    return f"step {first}" if first == last else f"steps {first} to {last}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def saved_lines(run_dir: RunDir) -> Iterator[str]:

@@ -10,7 +10,8 @@ from typing import TypeVar
 from bus.log import Log
 from bus.recording.reader import Recording
 from deploy.console.status import read_status
-from deploy.console.trained_steps import last_trained_step, step_range
+from deploy.console.trained_steps import last_trained_step
+from deploy.console.wording import step_range
 from deploy.control.connecting import POLL_S, open_log
 from schemas.config.bus import BusConfig
 from schemas.config.loading import load_config

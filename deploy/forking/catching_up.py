@@ -16,7 +16,7 @@ from bus.recording.reader import Recording
 from bus.recording.segments import Record
 from bus.recording.writer import RecordingWriter
 from deploy.console.display import say
-from deploy.console.trained_steps import step_range
+from deploy.console.wording import step_range
 from deploy.forking.replay_config import PlannedReplay, cost_lines, plan_replays
 from deploy.forking.start import first_step_without_rollouts
 from deploy.startup.prepare import LauncherLock

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from bus.recording.config_history import ConfigHistory, train_alike
 from bus.recording.reader import Recording
 from bus.recording.segments import FORMAT, segment_and_offset
-from deploy.console.trained_steps import counted, step_range
+from deploy.console.wording import counted, step_range
 from deploy.startup.code_checksums import code_checksums
 from schemas.config.bus import RecordingConfig
 from schemas.config.keep_models import KeepModelsConfig

@@ -7,7 +7,7 @@ from bus.payload_files import PayloadFiles
 from bus.recording.history import History
 from bus.recording.index import Mark
 from bus.recording.segments import Damaged
-from deploy.console.trained_steps import step_range
+from deploy.console.wording import step_range
 from deploy.forking.sharing import share_directory
 from schemas.errors import DamageError, RunError
 from schemas.events import CheckpointSaved, StepTrained

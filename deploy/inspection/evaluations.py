@@ -8,8 +8,9 @@ import msgspec
 from bus.recording.evaluations import TaskResult, read_results, read_rollouts, read_summaries
 from bus.recording.reader import Warn
 from deploy.console.evaluation import evaluation_table
+from deploy.inspection.decoding import Decode, load_decoder
 from deploy.inspection.text import sample_lines
-from deploy.inspection.views import Decode, Json, load_decoder, sample_view
+from deploy.inspection.views import Json, sample_view
 from schemas.config.loading import load_config
 from schemas.errors import RunError
 from schemas.events import Evaluated

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator
 from bus.recording.fates import Fate, fates, fates_in
 from bus.recording.history import History, Outcome
 from bus.recording.reader import Warn
+from deploy.inspection.decoding import Decode, find_decoder
 from deploy.inspection.dropped import dropped_view
-from deploy.inspection.views import Decode, find_decoder, rollout_views
+from deploy.inspection.views import rollout_views
 from schemas.events import GroupDropped, GroupFinished
 
 

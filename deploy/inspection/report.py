@@ -14,7 +14,7 @@ from bus.recording.history import History
 from bus.recording.reader import Warn
 from bus.recording.segments import Damaged
 from deploy.console.evaluation import evaluation_table
-from deploy.console.trained_steps import step_range
+from deploy.console.wording import step_range
 from deploy.inspection.config_table import config_table, present_config
 from deploy.inspection.curves import read_curves
 from deploy.inspection.expert_load import ExpertLoad, expert_load

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from bus.recording.history import History, Outcome
 from bus.recording.reader import Warn
 from bus.recording.segments import Damaged
+from deploy.inspection.decoding import decoder_of, load_backend_tokenizer
 from deploy.inspection.task_lookup import TaskLookup
-from deploy.inspection.views import Json, decoder_of, load_backend_tokenizer, rollout_views
+from deploy.inspection.views import Json, rollout_views
 from schemas.errors import PayloadError, RollbusError
 
 _ROLLOUTS_SHOWN = 4

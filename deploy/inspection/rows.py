@@ -10,9 +10,9 @@ from bus.recording.evaluations import TaskResult, read_results, read_rollouts
 from bus.recording.fates import Fate
 from bus.recording.history import History
 from bus.recording.reader import Warn
+from deploy.inspection.decoding import decoder_of, load_backend_tokenizer
 from deploy.inspection.dropped import read_dropped
 from deploy.inspection.task_lookup import GivenText, TaskLookup, TaskText
-from deploy.inspection.views import decoder_of, load_backend_tokenizer
 from schemas.columns import TOKENS, Columns, Ragged, dense
 from schemas.config.loading import load_config
 from schemas.dropped_payload import DroppedGroup, Passage

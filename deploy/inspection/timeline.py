@@ -8,7 +8,7 @@ import msgspec
 from bus.recording.history import History
 from bus.recording.index import DAMAGE
 from bus.recording.reader import Warn
-from deploy.console.trained_steps import counted
+from deploy.console.wording import counted
 from deploy.inspection.text import metric_pairs
 from deploy.inspection.views import Json
 from schemas.events import (

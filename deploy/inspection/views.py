@@ -1,23 +1,16 @@
 """Groups and rollouts as plain JSON values, for `rollbus inspect` and `rollbus export`."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from bus.recording.history import History, Outcome, StoredSample
-from bus.recording.reader import Warn
+from deploy.inspection.decoding import Decode
 from schemas.columns import LOGPROBS, STANDARD_NAMES, TOKENS, Ragged, Values, dense
-from schemas.config.model import ModelConfig
-from schemas.errors import ModelError, RunError
+from schemas.errors import RunError
 from schemas.events import GroupDropped, GroupFinished
-from schemas.model.tokenizer import load_tokenizer
-
-if TYPE_CHECKING:
-    from tokenizers import Tokenizer
 
 Json = dict[str, Any]
-Decode = Callable[[list[int]], str]
 
 
 def engines_of(result: GroupFinished | GroupDropped) -> list[str]:
@@ -80,29 +73,6 @@ def rollout_view(history: History, outcome: Outcome, rollout: int, decode: Decod
     if rollout >= len(finished.rollouts):
         raise RunError(f"group {finished.group} has rollouts 0 to {len(finished.rollouts) - 1}")
     return next(view for view in rollout_views(history, outcome, decode, routes=True) if view["rollout"] == rollout)
-
-
-def find_decoder(history: History, warn: Warn) -> Decode | None:
-    """Return a function from tokens to text, or warn and return None if the tokenizer cannot be loaded."""
-    return load_decoder(history.config.model, warn)
-
-
-def load_decoder(model: ModelConfig, warn: Warn) -> Decode | None:
-    return decoder_of(load_backend_tokenizer(model, warn, loss="showing ids and no text"))
-
-
-def load_backend_tokenizer(model: ModelConfig, warn: Warn, *, loss: str) -> "Tokenizer | None":
-    """Load the tokenizer, or warn of the `loss` and return None."""
-    try:
-        tokenizer: Tokenizer = load_tokenizer(model.without_missing_snapshot()).backend_tokenizer
-    except ModelError as error:
-        warn(f"{loss}: {error}")
-        return None
-    return tokenizer
-
-
-def decoder_of(tokenizer: "Tokenizer | None") -> Decode | None:
-    return None if tokenizer is None else partial(tokenizer.decode, skip_special_tokens=False)
 
 
 def _sample_view(

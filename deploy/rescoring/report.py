@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bus.recording.history import History
-from deploy.console.trained_steps import counted, step_range
+from deploy.console.wording import counted, step_range
 from deploy.rescoring.causes import possible_causes
 from deploy.rescoring.findings import Counts, Example, Stretch
 from deploy.rescoring.fork_command import fork_command

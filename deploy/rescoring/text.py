@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from deploy.console.trained_steps import counted
+from deploy.console.wording import counted
 from deploy.rescoring.report import Json
 
 _STEP_ROWS = 12

@@ -3,10 +3,11 @@
 import signal
 
 from bus.recording.evaluations import read_summaries
+from deploy.console.closing_lines import closing_lines
 from deploy.console.display import say
 from deploy.console.evaluation import evaluation_table, unjudged_lines, unscored_environments
-from deploy.console.lines import closing_lines, duration
 from deploy.console.trained_steps import saved_lines
+from deploy.console.wording import duration
 from deploy.startup.resume import release_bus
 from schemas.config.bus import BusConfig
 from schemas.errors import EXIT_FAILED

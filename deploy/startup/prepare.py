@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from typing import Self
 
+from deploy.console.closing_lines import finished_already
 from deploy.console.display import say
-from deploy.console.lines import finished_already
 from deploy.startup.disk_estimate import disk_estimate
 from deploy.startup.final_weights import FinalWeights, final_weights, set_aside
 from deploy.startup.identity import Identity

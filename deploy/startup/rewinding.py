@@ -12,7 +12,7 @@ from bus.recording.rewind import Rewind, plan_rewind, write_rewind
 from bus.recording.segments import Damaged
 from consumers.recorder.refill import Refill, plan_refill
 from deploy.console.display import say
-from deploy.console.trained_steps import counted
+from deploy.console.wording import counted
 from deploy.startup.code_checksums import code_checksums, earlier_checksums
 from deploy.startup.differences import Difference, find_differences, first_lines
 from deploy.startup.superseded_files import move_superseded_files

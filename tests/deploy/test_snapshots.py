@@ -12,7 +12,7 @@ from huggingface_hub import constants, hf_api
 from safetensors.numpy import load_file, save_file
 from transformers.utils.hub import hf_api as transformers_client
 
-from deploy.inspection.views import load_decoder
+from deploy.inspection.decoding import load_decoder
 from deploy.startup.prepare import LauncherLock, prepare_run
 from deploy.startup.snapshots import require_snapshots_here
 from schemas.config.loading import dump_config, load_config
