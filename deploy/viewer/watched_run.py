@@ -125,7 +125,7 @@ class WatchedRun:
         paths, segments = [run_dir.id_file, run_dir.config, run_dir.evaluations], Segments(run_dir)
         with suppress(OSError):
             paths.append(segments.path(segments.last()))
-        stamps: list[object] = []
+        stamps: list[object] = [run_dir.path.is_dir()]
         for path in paths:
             with suppress(OSError):
                 status = path.stat()

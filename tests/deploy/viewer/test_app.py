@@ -122,6 +122,18 @@ def test_a_run_that_has_not_started_says_so(tmp_path):
     assert "has recorded no training" in viewer.ask("groups", status=404)
 
 
+def test_a_run_that_was_seen_half_deleted_is_said_to_be_gone(tmp_path):
+    run = eventful_run(tmp_path)
+    viewer = Viewer(run.path)
+    shutil.rmtree(run.path)
+    run.path.mkdir()
+    assert viewer.summary["state"] == "not started"
+
+    run.path.rmdir()
+
+    assert "no longer exists" in viewer.summary["problem"]
+
+
 def test_a_directory_of_evaluations_alone_is_shown(tmp_path):
     run = eventful_run(tmp_path)
     shutil.rmtree(run.dir.recording)
