@@ -50,7 +50,7 @@ def export(
 
 def _write_bundle(directory: Path, step: int, out: Path) -> None:
     from deploy.startup.replay import choose_steps, prepare_replay
-    from deploy.supervision.failures import explaining_os_errors
+    from deploy.supervision.os_errors import explaining_os_errors
 
     history = open_history(directory)
     steps = choose_steps(history, step, step, history.config.max_steps)
@@ -83,7 +83,7 @@ def _json_lines(directory: Path, step: int | None, *, held_out: bool, dropped: b
 
 
 def _write_lines(lines: Iterable[str], out: Path | None) -> None:
-    from deploy.supervision.failures import explaining_os_errors
+    from deploy.supervision.os_errors import explaining_os_errors
 
     if out is None:
         print_lines(lines)

@@ -106,7 +106,7 @@ def report(directories: Sequence[Path], out: Path | None, no_tasks: bool) -> Non
     The curves of several runs are laid over each other, beside the settings in which the runs differ.
     """
     from deploy.inspection.report import render_report
-    from deploy.supervision.failures import explaining_os_errors
+    from deploy.supervision.os_errors import explaining_os_errors
 
     distinct = {directory.resolve(): directory for directory in directories}
     histories = [open_history(directory) for directory in distinct.values()]

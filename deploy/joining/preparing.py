@@ -8,7 +8,7 @@ from itertools import count
 from deploy.joining.live_run import LiveRun
 from deploy.planning.topology import Placement
 from deploy.startup.parallel_sizes import check_parallel_sizes
-from deploy.supervision.failures import explaining_os_errors
+from deploy.supervision.os_errors import explaining_os_errors
 from producers.vllm.arguments import users_arguments
 from schemas.config.loading import dump_config, parse_config
 from schemas.config.run import RunConfig

@@ -20,9 +20,9 @@ from deploy.planning.topology import LOOPBACK, Node, Placement
 from deploy.startup.packages import require_packages
 from deploy.startup.snapshots import require_snapshots_here
 from deploy.supervision.cleanup import wait_for_earlier_processes
-from deploy.supervision.failures import explaining_os_errors
 from deploy.supervision.machine import interface_of, this_node
 from deploy.supervision.node import supervising
+from deploy.supervision.os_errors import explaining_os_errors
 from deploy.supervision.stop_signals import handle_stop_signals
 from schemas.config.loading import load_config
 from schemas.config.run import RunConfig

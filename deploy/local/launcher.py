@@ -15,9 +15,9 @@ from deploy.startup.closing import close_run
 from deploy.startup.prepare import LauncherLock, prepare_run
 from deploy.startup.rollback import restoring_if_refused
 from deploy.supervision.cleanup import wait_for_earlier_processes
-from deploy.supervision.failures import explaining_os_errors
 from deploy.supervision.machine import this_node
 from deploy.supervision.node import live_files, supervising
+from deploy.supervision.os_errors import explaining_os_errors
 from deploy.supervision.stop_signals import handle_stop_signals
 from deploy.supervision.supervisor import Supervisor
 from schemas.config.run import RunConfig

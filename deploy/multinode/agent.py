@@ -17,9 +17,10 @@ from deploy.multinode.rendezvous import NodeReport, Rendezvous, agreed_placement
 from deploy.planning.topology import Listener, Node
 from deploy.startup.snapshots import require_snapshots_here
 from deploy.supervision.cleanup import wait_for_earlier_processes
-from deploy.supervision.failures import exit_code, explaining_os_errors
+from deploy.supervision.failures import exit_code
 from deploy.supervision.machine import interface_of, this_node
 from deploy.supervision.node import supervising
+from deploy.supervision.os_errors import explaining_os_errors
 from deploy.supervision.supervisor import Supervisor
 from schemas.config.run import RunConfig
 from schemas.errors import RollbusError, RunError

@@ -21,8 +21,9 @@ from deploy.multinode.rendezvous import NodeReport, Rendezvous, agreed_placement
 from deploy.startup.closing import close_run
 from deploy.startup.prepare import LauncherLock, prepare_run
 from deploy.startup.rollback import restoring_if_refused
-from deploy.supervision.failures import ProcessFailed, explaining_os_errors
+from deploy.supervision.failures import ProcessFailed
 from deploy.supervision.node import live_files
+from deploy.supervision.os_errors import explaining_os_errors
 from deploy.supervision.unwritable import unwritable_failure
 from schemas.config.run import RunConfig
 from schemas.errors import RunError

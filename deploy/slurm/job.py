@@ -14,7 +14,8 @@ from deploy.planning.offline import cached_datasets_env
 from deploy.slurm.commands import node_addresses, slurm, srun_on_each_node
 from deploy.slurm.stale_locks import clear_stale_locks
 from deploy.startup.prepare import LauncherLock
-from deploy.supervision.failures import exit_code, explaining_os_errors
+from deploy.supervision.failures import exit_code
+from deploy.supervision.os_errors import explaining_os_errors
 from schemas.config.loading import load_config
 from schemas.config.run import RunConfig
 from schemas.errors import RollbusError, RunError

@@ -23,7 +23,7 @@ from deploy.planning.topology import LOOPBACK
 from deploy.slurm.commands import node_addresses, slurm, srun_on_each_node
 from deploy.slurm.script import sbatch_script
 from deploy.slurm.stale_locks import clear_stale_locks
-from deploy.supervision.failures import explaining_os_errors
+from deploy.supervision.os_errors import explaining_os_errors
 from schemas.config.run import RunConfig
 from schemas.errors import RollbusError
 from schemas.runtime.entrypoint import reporting_errors

@@ -19,7 +19,7 @@ from deploy.startup.preflight import check_contents, check_inputs, check_program
 from deploy.startup.prepare import LauncherLock, adopt_unless_finished
 from deploy.startup.rollback import Files, leave_for_job, read_settings_files, restore
 from deploy.startup.snapshots import with_snapshots
-from deploy.supervision.failures import explaining_os_errors
+from deploy.supervision.os_errors import explaining_os_errors
 from schemas.config.run import RunConfig
 from schemas.errors import ConfigError, ModelError, RunError
 from schemas.model.hf_config import Settings

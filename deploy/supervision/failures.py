@@ -3,14 +3,11 @@
 import re
 import signal
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from schemas.config.supervisor import SupervisorConfig
 from schemas.errors import EXIT_FAILED, EXIT_REFUSED, RollbusError, RunError
-from schemas.runtime.files import write_failure
 
 _LINES_SHOWN = 25
 _TORCHRUN_REPORT = re.compile(r"failed \(exitcode: (-?\d+)\) local_rank")
@@ -22,15 +19,6 @@ class ProcessFailed(RunError):
     def __init__(self, message: str, exit_code: int) -> None:
         super().__init__(message)
         self.exit_code = exit_code
-
-
-@contextmanager
-def explaining_os_errors(doing: str = "set up the run") -> Iterator[None]:
-    """Turn an `OSError`, such as a full or read-only directory, into a `RunError`, which needs no traceback."""
-    try:
-        yield
-    except OSError as error:
-        raise write_failure(error) or RunError(f"cannot {doing}: {error}") from None
 
 
 def exit_code(error: RollbusError) -> int:
