@@ -42,6 +42,8 @@ class ProcessSpec:
     """Variables to set only where the user's environment lacks them."""
     url: str | None = None
     under_torchrun: bool = False
+    written_in_go: bool = False
+    """Such a program exits 2 when it crashes, which from any other process means a refusal."""
     restart_group: str | None = None
     """Names the processes that share collectives with it. When one dies, all are replaced."""
     drains: bool = False

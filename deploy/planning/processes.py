@@ -100,6 +100,7 @@ def _broker(listener: Listener, url: str | None, scratch: Path) -> ProcessSpec:
         lifetime=Lifetime.UNTIL_STOPPED,
         probe=NatsProbe(listener.host, listener.port),
         url=url,
+        written_in_go=True,
     )
 
 

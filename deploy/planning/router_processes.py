@@ -68,6 +68,7 @@ def _sidecars(router: LlmdConfig, placement: Placement) -> Iterator[ProcessSpec]
                 command=llmd.sidecar_command(router, port=sidecar.port, engine_port=engine.listener.port),
                 lifetime=Lifetime.UNTIL_STOPPED,
                 probe=TcpProbe(sidecar.host, sidecar.port),
+                written_in_go=True,
             )
 
 
@@ -93,6 +94,7 @@ def _picker(
         lifetime=Lifetime.UNTIL_STOPPED,
         probe=TcpProbe(LOOPBACK, port),
         after=after,
+        written_in_go=True,
         files={path: json.dumps(content, indent=2) for path, content in files.items()},
     )
 

@@ -37,6 +37,7 @@ class ProcessExit:
     """The end of its log."""
     killed_for: str | None = None
     """Why the supervisor killed it, if it did."""
+    written_in_go: bool = False
 
     def __str__(self) -> str:
         if self.killed_for:
@@ -47,7 +48,8 @@ class ProcessExit:
 
     @property
     def refused(self) -> bool:
-        return self.code == EXIT_REFUSED
+        """Whether a restart would not help. A Go program crashes with the same code, and without an error of ours."""
+        return self.code == EXIT_REFUSED and (not self.written_in_go or self.reason is not None)
 
     @property
     def reason(self) -> str | None:
@@ -63,6 +65,8 @@ class ProcessExit:
 
     def as_failure(self, name: str, log: Path, remark: str = "") -> ProcessFailed:
         code = 128 - self.code if self.code < 0 else self.code or EXIT_FAILED
+        if code == EXIT_REFUSED and not self.refused:
+            code = EXIT_FAILED
         if self.refused and self.reason:
             return ProcessFailed(f"{name}: {self.reason}", code)
         tail = "".join(f"\n  {line}" for line in self.lines[-_LINES_SHOWN:])

@@ -229,7 +229,7 @@ class Supervisor:
         if member and (code or spec.lifetime is Lifetime.UNTIL_STOPPED):
             killed_for = killed_for or (_GROUP_ENDED if member.is_over else None)  # It died of a broken collective.
             member.end()
-        ended = ProcessExit(code, child.last_lines(), killed_for)
+        ended = ProcessExit(code, child.last_lines(), killed_for, spec.written_in_go)
         if late:
             raise ended.as_failure(spec.name, log)
         return ended.of_failed_rank() if spec.under_torchrun else ended

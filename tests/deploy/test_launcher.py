@@ -154,6 +154,19 @@ def test_a_refusal_ends_the_run_at_once_with_its_one_line(launch, ranks, culprit
     assert "restart" not in run.output
 
 
+def test_a_broker_that_crashes_with_the_exit_code_of_a_refusal_is_restarted_until_it_fails_the_run(launch):
+    run = launch("supervisor.max_restarts=1").wait_until_up()
+    first = run.processes["nats"]
+
+    psutil.Process(first["pid"]).send_signal(signal.SIGQUIT)  # Go then exits as it does after a panic.
+    run.wait_until(lambda: run.processes.get("nats", first) != first and listening(first["url"]), "a new broker")
+    assert "nats exited with code 2; restart 1 of 1" in run.output
+    psutil.Process(run.processes["nats"]["pid"]).send_signal(signal.SIGQUIT)
+
+    assert run.wait() == 1
+    assert "error: nats exited with code 2 after 1 restarts" in run.output
+
+
 def test_a_404_is_not_ready_and_the_wait_for_it_ends(launch):
     run = launch(*FREE_PORTS, "supervisor.startup_timeout_s=8", command=INFERENCE, faults={"engine-1": "404"})
 
