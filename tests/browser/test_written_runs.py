@@ -204,7 +204,7 @@ def test_what_cannot_be_shown_gets_a_message(page, url, view, message):
 def test_a_run_that_is_deleted_and_a_server_that_is_gone_get_a_message(page, url, folder):
     visit(page, url, "groups?run=doomed/run")
 
-    shutil.rmtree((folder / "doomed").rename(folder / "deleted"))  # The server sees it go at once, not file by file.
+    shutil.rmtree(folder / "doomed")
     expect(page.get_by_role("status")).to_contain_text("no longer exists")
     page.context.set_offline(True)
     expect(page.get_by_role("status")).to_contain_text("server does not answer")
